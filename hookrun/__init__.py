@@ -1,0 +1,3 @@
+"""Record activations, gradients and attributions from PyTorch models, with no silent hook."""
+
+__version__ = "0.1.0"

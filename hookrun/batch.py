@@ -1,0 +1,85 @@
+"""Samples, and the batches that they are stacked into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookrun import trees
+
+
+@dataclass
+class Sample:
+    """One input to the model. Its tensors have no batch axis."""
+
+    index: int
+    id: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    label: int | None = None
+    mask: Tensor | None = None  # for a sequence: which positions are real
+    padding: Mapping[str, float] | None = None  # the fill of each keyword that may be padded on the right
+    extras: dict[str, Any] = field(default_factory=dict)  # the rest of the dataset's item, for target functions
+    digest: str = ""  # a hash of the sample as it is stored, before preprocessing
+    tokens: list[str] | None = None
+
+    def stacks_with(self, other: "Sample") -> bool:
+        """Whether the two can share a batch. Only sequences are padded: padding would change a picture's result."""
+        return self._form() == other._form()
+
+    def _form(self) -> list[tuple[str, tuple[int, ...]]]:
+        padded = {f".1.{name}" for name in self.padding or ()}
+        found = trees.leaves((self.args, self.kwargs))
+        return [(path, tuple(leaf.shape[path in padded :])) for path, leaf in found.items()]
+
+
+@dataclass
+class Batch:
+    """The arguments of one call to the model, and the samples that they came from."""
+
+    samples: Sequence[Sample]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    labels: Tensor | None
+    mask: Tensor | None
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return trees.tensors((self.args, self.kwargs))
+
+    def map_inputs(self, change: Any) -> "Batch":
+        args, kwargs = trees.map_tensors(change, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    """Stack samples that `stacks_with` allows together."""
+    first = samples[0]
+    padding = first.padding or {}
+    labels = [sample.label for sample in samples if sample.label is not None]
+    masks = [sample.mask for sample in samples if sample.mask is not None]
+    return Batch(
+        samples,
+        args=stack([sample.args for sample in samples]),
+        kwargs={name: stack([sample.kwargs[name] for sample in samples], padding.get(name)) for name in first.kwargs},
+        labels=torch.tensor(labels) if len(labels) == len(samples) else None,
+        mask=stack(masks, fill=0).bool() if masks else None,
+    )
+
+
+def stack(values: Sequence[Any], fill: float | None = None) -> Any:
+    """The first of `values`, with each tensor in it replaced by the stack of its peers."""
+    peers = [trees.leaves(value) for value in values]
+
+    def stack_peers(path: str, _: Tensor) -> Tensor:
+        column = [found[path] for found in peers]
+        if fill is None:
+            return torch.stack(column)
+        return torch.nn.utils.rnn.pad_sequence(column, batch_first=True, padding_value=fill)
+
+    return trees.map_leaves(stack_peers, values[0])

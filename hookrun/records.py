@@ -1,0 +1,92 @@
+"""What a pass over the data hands to the store."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+SEQUENCE_AXES = ("token", "query", "key")
+
+
+class Key(NamedTuple):
+    """Names one array of a pass, which any number of its runs may share."""
+
+    layer: str  # the module's first name; empty for what belongs to no layer
+    call: int
+    name: str  # `activation`, `gradient.1.0`, `gradcam`, `id`, `gradcam.deletion`
+    group: str = "layers"  # or `samples`, `attributions`, `metrics`, `previews`
+    variant: str = ""  # tells apart the forms in which runs store one tensor; empty where all runs agree
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def path(self) -> str:
+        return self.name[len(self.kind) :]
+
+
+class Finding(NamedTuple):
+    """Evidence about one tensor."""
+
+    cause: str
+    detail: str
+    fix: str = ""
+    skips: bool = False  # explains an absence, and so lapses if the tensor turns up for every sample
+
+
+Findings = dict[Key, list[Finding]]
+
+
+@dataclass
+class Column:
+    """One array's rows for the samples of a chunk. Text has dtype `object`."""
+
+    values: NDArray[Any]
+    axes: tuple[str, ...] = ()  # the meaning of each axis after the sample's; empty strings where unknown
+    sizes: NDArray[np.int64] | None = None  # (sample, axis): each row's real shape, where `values` is padded
+    attrs: dict[str, Any] = field(default_factory=dict)  # the same in every chunk
+
+
+@dataclass
+class Chunk:
+    """The results for some samples. A key that is absent did not fire for them."""
+
+    indices: list[int]  # positions in the dataset
+    columns: dict[Key, Column]
+    findings: Findings = field(default_factory=dict)  # what the dry runs did not foresee
+    unreadable: dict[int, tuple[str, str]] = field(default_factory=dict)  # samples left out: id and reason
+
+
+@dataclass
+class RunRecord:
+    """One run's share of a pass."""
+
+    index: int
+    overrides: tuple[str, ...]
+    config: str
+    provenance: dict[str, Any]
+    layers: dict[str, str]  # the name to store under, to `Key.layer`
+    kinds: tuple[str, ...]  # the `Key.kind`s that the run asked for
+    variant: str
+    compression: str
+
+    def wants(self, key: Key) -> bool:
+        if key.variant not in ("", self.variant):
+            return False
+        if key.group in ("samples", "previews"):
+            return True
+        return key.kind in self.kinds and (not key.layer or key.layer in self.layers.values())
+
+
+@dataclass
+class PassRecord:
+    """What is known of a pass before it starts."""
+
+    runs: list[RunRecord]
+    samples: int
+    class_names: list[str] | None  # of the labels
+    output_names: list[str] | None  # of the model's predictions
+    findings: Findings
+    row_bytes: dict[Key, int]  # an estimate for each array, from the dry runs

@@ -1,0 +1,120 @@
+"""The report: what was found in the dry runs and what was seen in the real one, as a row for each tensor."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hookrun.records import Finding, Findings, Key
+
+_GRADIENTS = ("gradient", "input_gradient", "attention_gradient")
+_UNKNOWN = Finding(
+    "unknown", "Nothing was recorded, and no known cause fits.", "Report this as a bug, with the model.", skips=True
+)
+
+
+class Row(NamedTuple):
+    run: int
+    layer: str
+    tensor: str
+    status: str
+    cause: str
+    calls: int
+    samples_fired: int
+    samples: int
+    detail: str
+    fix: str
+
+    @property
+    def fails_strict(self) -> bool:
+        return self.status == "skipped" and "unused_output" not in self.cause.split(",")
+
+
+@dataclass
+class Tally:
+    """What the rows of one array were like over a whole pass."""
+
+    fired: int = 0
+    nonzero: bool = False
+    not_finite: int = 0  # the samples that hold an infinity or a NaN
+    ragged: bool = False
+
+
+def site_name(layer: str, call: int, calls: int) -> str:
+    """The name of one call to a layer, in the file and in the report."""
+    name = layer.replace("/", "%2F")
+    return f"{name}@{call}" if calls > 1 else name
+
+
+def count_calls(keys: Iterable[Key]) -> dict[str, int]:
+    """How many times each layer is called in a pass, at most."""
+    calls: dict[str, int] = {}
+    for key in keys:
+        calls[key.layer] = max(calls.get(key.layer, 0), key.call + 1)
+    return calls
+
+
+def report_rows(
+    run: int, layers: Mapping[str, str], findings: Findings, tallies: Mapping[Key, Tally], samples: int
+) -> list[Row]:
+    """The rows of one run. `findings` and `tallies` hold its keys alone, with their variants cleared."""
+    stored_kinds = {key._replace(name=key.kind) for key in tallies}
+    keys = [*tallies, *(key for key in findings if key not in tallies and key not in stored_kinds)]
+    keys = [key for key in keys if key.group in ("layers", "attributions")]
+    calls = count_calls(keys)
+    by_layer: dict[str, list[Key]] = {}
+    for key in sorted(keys, key=lambda key: (key.call, key.kind)):
+        by_layer.setdefault(key.layer, []).append(key)
+    called = {key.layer for key in tallies} | {
+        key.layer for key, found in findings.items() if not any(f.cause in _NOT_CALLED and f.skips for f in found)
+    }
+    rows = []
+    for name, layer in [*layers.items(), ("", "")]:
+        for key in by_layer.get(layer, ()):
+            tally = tallies.get(key, Tally())
+            status = "skipped" if not tally.fired else "fired" if tally.fired == samples else "partial"
+            found = _explain(key, findings.get(key, []), tally, status, calls[layer], samples)
+            rows.append(
+                Row(
+                    run,
+                    site_name(name, key.call, calls[layer]),
+                    key.name,
+                    status,
+                    ",".join(found),
+                    calls[layer] if layer in called else 0,
+                    tally.fired,
+                    samples,
+                    " ".join(finding.detail for finding in found.values()),
+                    next((finding.fix for finding in found.values() if finding.fix), ""),
+                )
+            )
+    return rows
+
+
+_NOT_CALLED = frozenset(
+    ("fused_attention", "weights_used_directly", "container", "children_only")
+    + ("train_only", "never_called", "replaced", "torchscript")
+)
+
+
+def _explain(key: Key, known: list[Finding], tally: Tally, status: str, calls: int, samples: int) -> dict[str, Finding]:
+    """The findings that hold for a row, by cause, those that explain an absence first."""
+    if status == "skipped":
+        return {finding.cause: finding for finding in [f for f in known if f.skips] or [_UNKNOWN]}
+    found = []
+    if status == "partial":
+        detail = f"It exists for {tally.fired} of {samples} samples; the other rows are NaN."
+        found.append(Finding("data_dependent", detail, "Keep the rows that the layer's `fired` flags."))
+        found += [finding for finding in known if finding.skips and finding.cause not in _NOT_CALLED]
+    found += [finding for finding in known if not finding.skips]
+    if calls > 1:
+        found.append(Finding("reused", f"The layer is called {calls} times a pass; each call has its own group."))
+    if tally.ragged and not any(finding.cause == "nested_tensor" for finding in found):
+        found.append(Finding("ragged", f"Its size differs by sample; the real sizes are in {key.name}_shape."))
+    if key.kind in _GRADIENTS and not tally.nonzero:
+        found.append(Finding("zero_gradient", "It is connected to the target, but is zero everywhere."))
+    if tally.not_finite:
+        found.append(Finding("not_finite", f"It holds an infinity or a NaN for {tally.not_finite} samples."))
+    by_cause: dict[str, Finding] = {}
+    for finding in found:
+        by_cause.setdefault(finding.cause, finding)
+    return by_cause
