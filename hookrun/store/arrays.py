@@ -1,0 +1,213 @@
+"""Lazy views of the arrays in a results file."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hookrun.errors import BadInput, did_you_mean
+from hookrun.store.source import Source, decoded
+from hookrun.verdicts import Row
+
+_SCALE_ATTRS = ("DIMENSION_LIST", "DIMENSION_LABELS")
+
+
+class NotStored(BadInput, KeyError, AttributeError):
+    """The file has no such run, layer or tensor. For one that was skipped, the message has the cause and the fix."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Array:
+    """One dataset. It is indexed as NumPy's arrays are, and reads only the samples asked for."""
+
+    def __init__(self, source: Source, path: str) -> None:
+        self.path = path
+        self._source = source
+        self._opened: tuple[int, Any] = (0, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self._source, self.path)
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{axis}: {size}" for axis, size in zip(self.axes, self.shape, strict=True))
+        return f"<{self.path} ({axes}) {self.dtype}>"
+
+    @property
+    def _dataset(self) -> Any:
+        pid, dataset = self._opened
+        if pid != os.getpid() or not dataset.id.valid:
+            dataset = self._source.get(self.path)
+            self._opened = (os.getpid(), dataset)
+        return dataset
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._dataset.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._dataset.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._dataset.nbytes)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The name of each axis, the sample's first."""
+        with self._source.reading():
+            return tuple(axis.label or f"axis_{number}" for number, axis in enumerate(self._dataset.dims))
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        with self._source.reading():
+            attrs = self._dataset.attrs
+            return {name: np.asarray(attrs[name]).tolist() for name in attrs if name not in _SCALE_ATTRS}
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[...], dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        dataset = decoded(self._dataset)
+        try:
+            if all(_hdf5_takes(part) for part in parts):
+                return dataset[parts]
+            # HDF5 takes no unsorted list, mask or backward step: fetch the samples, and leave the rest to NumPy.
+            first, *rest = parts
+            if first is None or first is Ellipsis or (np.ndim(first) > 1 and np.asarray(first).dtype == bool):
+                return dataset[...][parts]
+            wanted = np.arange(len(self))[first]
+            rows, places = np.unique(wanted, return_inverse=True)
+            fetched = dataset[rows] if rows.size else dataset[:0]
+            if isinstance(first, slice):
+                return fetched[places][(slice(None), *rest)]
+            return fetched[(places.reshape(wanted.shape), *rest)]
+        except OSError as error:
+            raise self._source.damaged(str(error)) from None
+
+    def row(self, index: int) -> Any:
+        """One sample's tensor, cut to the size that `<name>_shape` gives for it, if there is one."""
+        sizes = self._source.find(f"{self.path}_shape")
+        return self[index] if sizes is None else self[(index, *map(slice, sizes[index].tolist()))]
+
+    def at_input_size(self, index: int, size: Sequence[int] | None = None) -> NDArray[np.float32]:
+        """One sample's map, resized bilinearly to the picture that the model saw, or to `size` (height, width)."""
+        attrs, values = self.attrs, np.asarray(self.row(index), np.float32)
+        size = attrs.get("input_size") if size is None else size
+        if "grid" in attrs and self.axes[-1].startswith(("token", "key")):
+            values = values[..., attrs.get("prefix_tokens", 0) :].reshape(*values.shape[:-1], *attrs["grid"])
+        if size is None or values.ndim < 2:
+            raise BadInput(f"{self!r} is not a map of a picture. If its last two axes are one, give size=(H, W).")
+        for axis, length in zip((-2, -1), size, strict=True):
+            values = _stretch(values, axis, length)
+        return values
+
+    def to_xarray(self, samples: Any = slice(None)) -> Any:
+        """The given samples, read into an `xarray.DataArray` with named axes and the samples' ids."""
+        rows = np.atleast_1d(np.arange(len(self))[samples])
+        coords = {}
+        if self.axes[0] == "sample":
+            coords["sample"] = self._sample_column("id")[rows]
+        name = self.path.rpartition("/")[2]
+        return _xarray().DataArray(self[rows], dims=self.axes, coords=coords, name=name, attrs=self.attrs)
+
+    def to_torch(self, labels: bool = False) -> Any:
+        """A torch `Dataset` of the rows, or of (row, label) pairs. It works with a `DataLoader`'s workers."""
+        from hookrun.store.torch_rows import Rows
+
+        return Rows(self, self._sample_column("label") if labels else None)
+
+    def _sample_column(self, name: str) -> "Array":
+        run = "/".join(self.path.split("/")[:2])
+        return Tensors(self._source, f"{run}/samples")[name]
+
+
+class Tensors(Mapping[str, Array]):
+    """The arrays of one group, by name or as attributes. Those in a group below it are named `group/name`."""
+
+    def __init__(self, source: Source, path: str, rows: Sequence[Row] = ()) -> None:
+        self._source, self._path, self._rows = source, path, rows
+
+    def __repr__(self) -> str:
+        return f"<{self._path}: {', '.join(self) or 'nothing stored'}>"
+
+    @cached_property
+    def _names(self) -> list[str]:
+        def datasets(prefix: str) -> Iterator[str]:
+            for name in self._source.names(f"{self._path}/{prefix}"):
+                node = self._source.get(f"{self._path}/{prefix}{name}")
+                if isinstance(node, h5py.Dataset) and not node.is_scale:
+                    yield prefix + name
+                elif isinstance(node, h5py.Group) and not prefix:
+                    yield from datasets(f"{name}/")
+
+        return list(datasets(""))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> Array:
+        if name in self._names:
+            return Array(self._source, f"{self._path}/{name}")
+        for row in self._rows:
+            if row.status == "skipped" and (
+                f"{row.tensor}.".startswith(f"{name}.") or name.startswith(row.tensor + ".")
+            ):
+                what = f"{row.tensor} of {row.layer}" if row.layer else row.tensor
+                raise NotStored(f"The {what} was skipped ({row.cause}). {row.detail} Fix: {row.fix or 'none known.'}")
+        raise NotStored(
+            f"{self._path} has no {name!r}.{did_you_mean(name, self)} It has: {', '.join(self) or 'nothing'}."
+        )
+
+    def __getattr__(self, name: str) -> Array:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def to_xarray(self, samples: Any = slice(None)) -> Any:
+        """The given samples of each array, read into an `xarray.Dataset`."""
+        by_sample = {name: array for name, array in self.items() if array.axes[0] == "sample"}
+        return _xarray().Dataset({name: array.to_xarray(samples) for name, array in by_sample.items()})
+
+
+def _hdf5_takes(part: Any) -> bool:
+    if isinstance(part, slice):
+        return part.step is None or part.step > 0
+    return part is Ellipsis or (isinstance(part, int | np.integer) and not isinstance(part, bool))
+
+
+def _stretch(values: NDArray[np.float32], axis: int, length: int) -> NDArray[np.float32]:
+    """Linear interpolation between pixel centres, as torch's with `align_corners=False`."""
+    old = values.shape[axis]
+    position = np.clip((np.arange(length) + 0.5) * old / length - 0.5, 0, old - 1)
+    low, high = np.floor(position).astype(int), np.ceil(position).astype(int)
+    weight = (position - low).astype(np.float32).reshape(-1, *[1] * (-axis - 1))
+    return np.asarray(values.take(low, axis) * (1 - weight) + values.take(high, axis) * weight, np.float32)
+
+
+def _xarray() -> Any:
+    try:
+        import xarray
+    except ImportError:
+        raise BadInput("This needs xarray: pip install 'hookrun[xarray]'.") from None
+    return xarray

@@ -1,0 +1,226 @@
+"""`hookrun.open`: a results file's runs, report and layers."""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from hookrun.errors import did_you_mean
+from hookrun.patterns import match_names
+from hookrun.store.arrays import Array, NotStored, Tensors
+from hookrun.store.source import Source
+from hookrun.verdicts import Row
+
+_READ_BYTES = 64 << 20
+
+
+class RunResults:
+    """One run of a results file. `run["layer4"].activation[:8]` reads eight samples."""
+
+    def __init__(self, source: Source, index: int, rows: list[Row]) -> None:
+        self.index, self.rows = index, rows
+        self._source, self._path = source, f"runs/{index}"
+        self.samples = Tensors(source, f"{self._path}/samples")
+        self.attributions = Tensors(source, f"{self._path}/attributions", [row for row in rows if not row.layer])
+        self.metrics = Tensors(source, f"{self._path}/metrics")
+        self.previews = Tensors(source, f"{self._path}/previews")
+
+    def __repr__(self) -> str:
+        return f"<run {self.index}: {' '.join(self.overrides)}>"
+
+    @cached_property
+    def overrides(self) -> tuple[str, ...]:
+        with self._source.reading():
+            return tuple(map(str, self._source.get(self._path).attrs["overrides"]))
+
+    @cached_property
+    def config(self) -> str:
+        """The resolved config, as YAML."""
+        return str(self._source.read(f"{self._path}/config"))
+
+    @cached_property
+    def provenance(self) -> dict[str, Any]:
+        with self._source.reading():
+            return dict(json.loads(self._source.read(f"{self._path}/provenance")))
+
+    @property
+    def report(self) -> list[dict[str, Any]]:
+        return [row._asdict() for row in self.rows]
+
+    @cached_property
+    def unreadable(self) -> dict[int, tuple[str, str]]:
+        """The id and the reason of each sample that was left out, by its position in the dataset."""
+        if not self._source.names(f"{self._path}/unreadable"):
+            return {}
+        columns = (self._source.read(f"{self._path}/unreadable/{name}") for name in ("index", "id", "reason"))
+        return {index: (name, reason) for index, name, reason in zip(*columns, strict=False)}
+
+    @cached_property
+    def _rows_by_layer(self) -> dict[str, list[Row]]:
+        layers: dict[str, list[Row]] = {}
+        for row in self.rows:
+            if row.layer:
+                layers.setdefault(row.layer, []).append(row)
+        return layers
+
+    def layers(self, pattern: str | None = None) -> dict[str, Tensors]:
+        """The layers asked for, skipped ones included, or those of them that match. `relu` matches `relu@1`."""
+        modules = {site: re.sub(r"@\d+$", "", site).replace("%2F", "/") for site in self._rows_by_layer}
+        if pattern is None:
+            return {site: self[site] for site in modules}
+        matches = {pattern} if pattern in modules else set(match_names(pattern, list(dict.fromkeys(modules.values()))))
+        return {site: self[site] for site, module in modules.items() if site in matches or module in matches}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows_by_layer)
+
+    def __contains__(self, layer: str) -> bool:
+        return layer.replace("/", "%2F") in self._rows_by_layer
+
+    def __getitem__(self, layer: str) -> Tensors:
+        site = layer.replace("/", "%2F")
+        if site in self._rows_by_layer:
+            return Tensors(self._source, f"{self._path}/layers/{site}", self._rows_by_layer[site])
+        if f"{site}@0" in self._rows_by_layer:
+            raise NotStored(f"{layer} is called several times a pass. Name one call, such as {layer}@0.")
+        hint = did_you_mean(layer, self) or f" It has: {', '.join(list(self)[:8]) or 'none'}."
+        raise NotStored(f"Run {self.index} has no layer {layer!r}.{hint}")
+
+
+class Results:
+    """A results file. One that holds a single run also stands for that run: `results["layer4"]`, `results.samples`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._source = source = Source(path)
+        with source.reading():
+            columns = [source.read(f"report/{name}") for name in Row._fields]
+            self.rows = [Row(*values) for values in zip(*columns, strict=True)]
+            by_run: dict[int, list[Row]] = {index: [] for index in sorted(map(int, source.get("runs")))}
+            for row in self.rows:
+                by_run[row.run].append(row)
+        self.runs = [RunResults(source, index, rows) for index, rows in by_run.items()]
+
+    def __repr__(self) -> str:
+        return f"<hookrun results {self.path}: {len(self.runs)} run{'s' * (len(self.runs) != 1)}>"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._source.close()
+
+    @property
+    def report(self) -> list[dict[str, Any]]:
+        """The report as records, for `pandas.DataFrame`."""
+        return [row._asdict() for row in self.rows]
+
+    def select(self, *overrides: str, **values: Any) -> list[RunResults]:
+        """The runs with all these overrides: `select("modes.eval=false", seed=1)`."""
+        wanted = {_plain(text) for text in (*overrides, *(f"{key}={value}" for key, value in values.items()))}
+        return [run for run in self.runs if wanted <= set(map(_plain, run.overrides))]
+
+    def run(self, *overrides: str | int, **values: Any) -> RunResults:
+        """The one run with this index, or with these overrides."""
+        indices = [index for index in overrides if not isinstance(index, str)]
+        found = self.select(*(text for text in overrides if isinstance(text, str)), **values)
+        return self._only([run for run in found if all(i in (run.index, run.index - len(self.runs)) for i in indices)])
+
+    def _only(self, found: list[RunResults]) -> RunResults:
+        if len(found) == 1:
+            return found[0]
+        shared = set.intersection(*(set(run.overrides) for run in self.runs))
+        choices = [
+            f"{run.index}: {' '.join(text for text in run.overrides if text not in shared)}"
+            for run in (found or self.runs)[:8]
+        ]
+        raise NotStored(
+            f"{len(found) or 'No'} runs of {self.path} match. Choose one with .run(INDEX) or .run('KEY=VALUE'), "
+            f"such as {'; '.join(choices)}."
+        )
+
+    def __iter__(self) -> Iterator[RunResults]:
+        return iter(self.runs)
+
+    def __contains__(self, layer: str) -> bool:
+        return any(layer in run for run in self.runs)
+
+    def __getitem__(self, layer: str) -> Tensors:
+        """A layer that only one run has."""
+        return self._only([run for run in self.runs if layer in run] or self.runs[:1])[layer]
+
+    def layers(self, pattern: str | None = None) -> dict[str, Tensors]:
+        """The layers that match, where each belongs to only one run."""
+        return {site: self[site] for run in self.runs for site in run.layers(pattern)}
+
+    @property
+    def samples(self) -> Tensors:
+        return self.run().samples
+
+    @property
+    def attributions(self) -> Tensors:
+        return self.run().attributions
+
+    @property
+    def metrics(self) -> Tensors:
+        return self.run().metrics
+
+    @property
+    def config(self) -> str:
+        return self.run().config
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return self.run().provenance
+
+    def damaged_rows(self) -> Iterator[tuple[str, int]]:
+        """Reads every tensor, and yields the dataset and the row wherever a checksum fails or the tensor is gone."""
+        source, seen = self._source, set()
+        for run in self.runs:
+            base = f"runs/{run.index}"
+            for group in source.names(f"{base}/checksums"):
+                for name, checksums in Tensors(source, f"{base}/checksums/{group}").items():
+                    path = f"{base}/{group}/{name}"
+                    dataset = source.find(path)
+                    if dataset is None or dataset not in seen:
+                        seen.add(dataset)
+                        yield from ((path, row) for row in _failing_rows(dataset, checksums))
+
+
+def open_results(path: str | os.PathLike[str]) -> Results:
+    """Open a results file. Only its report is read at once, and nothing that it names is run."""
+    return Results(Path(path).expanduser())
+
+
+def _failing_rows(dataset: Any, checksums: Array) -> Iterator[int]:
+    if getattr(dataset, "shape", ())[:1] != checksums.shape:
+        yield from range(len(checksums))
+        return
+    step = 1 if dataset.chunks else max(1, _READ_BYTES * len(dataset) // max(1, dataset.nbytes))
+    for start in range(0, len(dataset), step):
+        expected = checksums[start : start + step]
+        try:
+            rows = dataset[start : start + step].reshape(len(expected), -1)
+        except OSError:  # a compressed row that no longer inflates
+            yield from range(start, start + len(expected))
+            continue
+        actual = np.fromiter(map(zlib.crc32, rows), np.uint32)
+        yield from (start + np.flatnonzero(actual != expected)).tolist()
+
+
+def _plain(override: str) -> str:
+    """An override without the marks that can be typed in several ways."""
+    bare = re.sub(r"""^\++|[\s'"\[\]]""", "", override)
+    return re.sub(r"\b(True|False)\b", lambda word: word[0].lower(), bare.replace("=None", "=null"))

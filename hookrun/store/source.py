@@ -1,0 +1,142 @@
+"""Opening a results file that may come from a stranger."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from hookrun.errors import BadInput, HookrunError
+
+FORMAT, FORMAT_VERSION = "hookrun", 1
+WORK_SUFFIX = ".partial"
+
+_BUILT_IN_FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32)
+
+
+class Source:
+    """A results file that opens again in each process, and reaches nothing outside itself."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._absolute = path.absolute()
+        self._stamp: tuple[int, int] | None = None
+        self._file: Any = None
+        self._pid = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_file": None}
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file = None
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turns what h5py and the parsers say of a broken file into one message."""
+        try:
+            yield
+        except HookrunError:
+            raise
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, AttributeError) as error:
+            raise self.damaged(str(error)) from None
+
+    def damaged(self, evidence: str) -> BadInput:
+        return BadInput(f"{self.path} is damaged ({evidence}). Copy it again, or run its job again.")
+
+    def find(self, path: str) -> Any:
+        """The group or dataset at `path`, or None."""
+        with self.reading():
+            node = self._root()
+            for name in filter(None, path.split("/")):
+                link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
+                if link is None:
+                    return None
+                node = node[name] if isinstance(link, h5py.HardLink) else None
+                if node is None or (isinstance(node, h5py.Dataset) and not _stands_alone(node)):
+                    raise BadInput(
+                        f"{self.path} is not as hookrun wrote it: {path!r} refers to another place or to a plugin, "
+                        "which hookrun does not follow."
+                    )
+            return node
+
+    def get(self, path: str) -> Any:
+        node = self.find(path)
+        if node is None:
+            raise self.damaged(f"it has no {path}")
+        return node
+
+    def names(self, path: str) -> list[str]:
+        with self.reading():
+            group = self.find(path)
+            return list(group) if isinstance(group, h5py.Group) else []
+
+    def read(self, path: str) -> Any:
+        """A whole dataset as Python's own lists, numbers and strings."""
+        with self.reading():
+            values = decoded(self.get(path))[()]
+            return values if isinstance(values, str) else values.tolist()
+
+    def _root(self) -> Any:
+        if self._file is None or self._pid != os.getpid():
+            self._file, self._pid = self._open(), os.getpid()
+        return self._file
+
+    def _open(self) -> Any:
+        try:
+            with self._absolute.open("rb") as raw:
+                status = os.fstat(raw.fileno())
+            file = h5py.File(self._absolute, "r")
+        except OSError as error:
+            raise BadInput(self._why_unopened(error)) from None
+        try:
+            self._check_format(file)
+            stamp = (status.st_size, status.st_mtime_ns)
+            if self._stamp not in (None, stamp):
+                raise BadInput(f"{self.path} has been replaced since it was opened. Open it again.")
+        except BaseException:
+            file.close()
+            raise
+        self._stamp = stamp
+        return file
+
+    def _check_format(self, file: Any) -> None:
+        if str(file.attrs.get("format")) != FORMAT:
+            raise BadInput(f"{self.path} is an HDF5 file, but hookrun did not write it. Read it with h5py.")
+        version = int(file.attrs["format_version"])
+        if version > FORMAT_VERSION:
+            raise BadInput(
+                f"{self.path} has format version {version}, and this hookrun reads up to {FORMAT_VERSION}. "
+                "Upgrade hookrun."
+            )
+
+    def _why_unopened(self, error: OSError) -> str:
+        path = self.path
+        if isinstance(error, FileNotFoundError):
+            if Path(f"{path}{WORK_SUFFIX}").is_dir():
+                return f"{path} is not finished. Run its command again, with output={path}, to go on."
+            return f"There is no file {path}."
+        if isinstance(error, IsADirectoryError):
+            inside = next(iter(sorted(path.glob("*.h5"))), None)
+            return f"{path} is a folder, not a results file." + (f" Did you mean {inside}?" if inside else "")
+        if error.errno:
+            return f"Cannot open {path}: {os.strerror(error.errno)}."
+        if "truncated" in str(error):
+            return f"{path} is cut short, as by a copy that did not finish. Copy it again."
+        if h5py.is_hdf5(self._absolute):
+            return str(self.damaged(str(error)))
+        return f"{path} is not a hookrun results file: it is not HDF5."
+
+
+def decoded(dataset: Any) -> Any:
+    """The dataset, giving `str` where it holds text."""
+    return dataset.asstr(errors="replace") if h5py.check_string_dtype(dataset.dtype) else dataset
+
+
+def _stands_alone(dataset: Any) -> bool:
+    properties = dataset.id.get_create_plist()
+    filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
+    return not dataset.is_virtual and not dataset.external and all(code in _BUILT_IN_FILTERS for code in filters)
