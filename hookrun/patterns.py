@@ -1,0 +1,66 @@
+"""Layer patterns, matched against dotted names."""
+
+import re
+from collections.abc import Sequence
+
+from hookrun.errors import BadInput
+
+ROOT = "@model"
+_RANGE = re.compile(r"(-?\d+)-(-?\d+)")
+
+
+def match_names(pattern: str, names: Sequence[str]) -> list[str]:
+    """The `names` that `pattern` matches, in their own order."""
+    if pattern in names:
+        return [pattern]
+    names = [name for name in names if name != ROOT]
+    if pattern.startswith("re:"):
+        try:
+            expression = re.compile(pattern[3:])
+        except re.error as error:
+            raise BadInput(f"The layer pattern {pattern!r} is not a regular expression: {error}.") from None
+        return [name for name in names if expression.fullmatch(name)]
+    numbered = _numbered_children(names)
+    return [name for name in names if _matches(pattern.split("."), name.split("."), "", numbered)]
+
+
+def _numbered_children(names: Sequence[str]) -> dict[str, list[int]]:
+    """For each parent, written with its final dot, the numbers among its children's names, in order."""
+    children: dict[str, set[int]] = {}
+    for name in names:
+        parent = ""
+        for part in name.split("."):
+            if part.isdecimal():
+                children.setdefault(parent, set()).add(int(part))
+            parent += part + "."
+    return {parent: sorted(numbers) for parent, numbers in children.items()}
+
+
+def _matches(wanted: list[str], parts: list[str], parent: str, numbered: dict[str, list[int]]) -> bool:
+    if not wanted or not parts:
+        return not wanted and not parts
+    head, below = wanted[0], f"{parent}{parts[0]}."
+    if head == "**":
+        return (
+            _matches(wanted[1:], parts, parent, numbered)
+            or _matches(wanted[1:], parts[1:], below, numbered)
+            or _matches(wanted, parts[1:], below, numbered)
+        )
+    if "**" in head and len(parts) > 1 and _matches(wanted, [".".join(parts[:2]), *parts[2:]], parent, numbered):
+        return True
+    return _part_matches(head, parts[0], numbered.get(parent, [])) and _matches(wanted[1:], parts[1:], below, numbered)
+
+
+def _part_matches(wanted: str, part: str, siblings: list[int]) -> bool:
+    if wanted == part:
+        return True
+    if "*" in wanted:
+        return re.fullmatch(".*".join(map(re.escape, re.split(r"\*+", wanted))), part) is not None
+    ends = _RANGE.fullmatch(f"{wanted}-{wanted}" if re.fullmatch(r"-\d+", wanted) else wanted)
+    if not ends or not part.isdecimal() or not siblings:
+        return False
+    first, last = (int(end) for end in ends.groups())
+    if min(first, last) < -len(siblings):
+        return False
+    first, last = (siblings[end] if end < 0 else end for end in (first, last))
+    return first <= int(part) <= last

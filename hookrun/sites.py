@@ -1,0 +1,56 @@
+"""From the patterns that a user typed to a model's modules."""
+
+import difflib
+from collections.abc import Iterable
+
+from torch import nn
+
+from hookrun.errors import BadInput, did_you_mean
+from hookrun.patterns import ROOT, match_names
+
+
+class Layers:
+    """A model's modules. Each goes by its first name, which is the `Key.layer` of its tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.by_name = {
+            # torch.compile's wrapper is no part of the names that the user knows; what it wraps takes its place.
+            ".".join(part for part in name.split(".") if part != "_orig_mod") or ROOT: module
+            for name, module in model.named_modules(remove_duplicate=False)
+        }
+        self._first_names = {id(module): name for name, module in reversed(self.by_name.items())}
+
+    def __getitem__(self, name: str) -> nn.Module:
+        return self.by_name[name]
+
+    def name_of(self, module: object) -> str | None:
+        return self._first_names.get(id(module))
+
+    def ancestors(self, name: str) -> list[str]:
+        """The layers that contain this one, nearest first."""
+        parts = name.split(".")
+        return [] if name == ROOT else [*(".".join(parts[:end]) for end in range(len(parts) - 1, 0, -1)), ROOT]
+
+    def select(self, patterns: Iterable[str]) -> dict[str, str]:
+        """The name to store each matching layer under, to its first name."""
+        return {name: self._first_names[id(self[name])] for pattern in patterns for name in self._match(pattern)}
+
+    def _match(self, pattern: str) -> list[str]:
+        if pattern.startswith("type:"):
+            return self._of_type(pattern.removeprefix("type:"))
+        names = list(self.by_name)
+        found = match_names(pattern, names) or match_names(pattern.replace("_orig_mod.", ""), names)
+        if not found:
+            nearest = ", ".join(difflib.get_close_matches(pattern, names, 4, cutoff=0))
+            raise BadInput(f"No layer matches {pattern!r}. The nearest are {nearest}; `hookrun layers` lists them all.")
+        return found
+
+    def _of_type(self, wanted: str) -> list[str]:
+        types = {name: [kind.__name__ for kind in type(module).__mro__] for name, module in self.by_name.items()}
+        found = [name for name, kinds in types.items() if wanted.rpartition(".")[2] in kinds]
+        if not found:
+            known = sorted({kinds[0] for kinds in types.values()})
+            hint = did_you_mean(wanted, known) or f" Its types are {', '.join(known)}."
+            raise BadInput(f"The model has no layer of type {wanted!r}.{hint}")
+        return found
