@@ -1,0 +1,1 @@
+"""Views of a results file, for the terminal and for the browser."""

@@ -1,0 +1,2 @@
+# Another spelling of full_backward.
+full_backward: [gradient, input_gradient]

@@ -1,0 +1,2 @@
+# What the layer returned, at the moment it returned.
+forward: [activation]

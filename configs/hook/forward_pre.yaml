@@ -1,0 +1,2 @@
+# What the layer was given, keyword arguments included.
+forward_pre: [input]

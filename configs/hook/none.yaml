@@ -1,0 +1,2 @@
+# No tensor of the layers: predictions and attribution maps alone.
+{}

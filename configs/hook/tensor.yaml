@@ -1,0 +1,2 @@
+# What the layer returned, and d target / d that.
+tensor: [activation, gradient]

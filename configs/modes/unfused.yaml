@@ -1,0 +1,2 @@
+# No fused kernel or fast path anywhere.
+fast_path: false

@@ -1,0 +1,82 @@
+"""Picks the command, and turns however it ends into one message and an exit status."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from hookrun.cli.arguments import parse_arguments
+from hookrun.errors import HookrunError, explain
+from hookrun.report.text import printable_lines
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with _logging_to_stderr():
+            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except SystemExit as stop:  # argparse's way out after --help and --version
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        return _fail(f"error: {stop.code}", 1)
+    except BrokenPipeError:
+        # Python flushes once more on its way out, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except KeyboardInterrupt as interrupt:
+        return _fail(str(interrupt) or "Interrupted.", _INTERRUPTED)
+    except Exception as error:
+        if os.environ.get("HOOKRUN_DEBUG", "0") not in ("", "0"):
+            raise
+        if isinstance(error, HookrunError):
+            return _fail(f"error: {error}", error.exit_status)
+        return _fail(f"error: {explain(error)}. HOOKRUN_DEBUG=1 shows the traceback.", 1)
+
+
+def _dispatch(argv: list[str]) -> int:
+    arguments = parse_arguments(argv)
+    # Imported late: the commands that read a file need no Hydra, and the others need no h5py until they run.
+    if arguments.command in ("show", "report"):
+        from hookrun.cli import viewing
+
+        return {"show": viewing.show, "report": viewing.report}[arguments.command](arguments)
+    from hookrun.cli import running
+
+    commands = {"run": running.run, "layers": running.layers, "hooks": running.hooks, "verify": running.verify}
+    return commands[arguments.command](arguments)
+
+
+def _fail(message: str, status: int) -> int:
+    print(printable_lines(message), file=sys.stderr)
+    return status
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        level = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(printable_lines(level + record.getMessage()), file=sys.stderr)  # steps around a progress bar
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("hookrun"), _Notices()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

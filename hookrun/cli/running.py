@@ -1,0 +1,117 @@
+"""The commands that compose a config. Each checks it before anything slow is imported."""
+
+import json
+import shlex
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from functools import partial
+from typing import TextIO
+
+from hookrun.config import run_from_yaml
+from hookrun.config.composer import Composer
+from hookrun.config.printing import config_text, print_info
+from hookrun.config.sources import find_root_config
+from hookrun.errors import SkippedUnderStrict
+from hookrun.report.text import count, printable, printable_lines, wrap
+from hookrun.schema import Run
+from hookrun.sweep import Grid, launch_job
+
+
+def run(arguments: Namespace) -> int:
+    composer = _composer(arguments)
+    grid = Grid(composer, arguments.overrides, arguments.multirun)
+    if arguments.info:
+        print_info(composer, grid.first_settings, arguments.info)
+        return 0
+    runs = grid.unexpanded_runs()
+    if arguments.cfg:
+        print(printable_lines(config_text(runs, grid.hydra_config(), arguments.cfg, arguments.package)), end="")
+        return 0
+    _tune_process()
+    with _chatter_to_stderr():
+        runs = grid.with_globs_expanded(runs)
+        path = launch_job(runs, grid.hydra_config(), _resuming_command(arguments.argv, runs[0]))
+    if path is None:
+        print(f"Shard {runs[0].config.shard} is done. The last shard to finish writes the file.")
+        return 0
+
+    from hookrun.report.terminal import report_lines
+    from hookrun.store import open_results
+
+    with open_results(path) as results:
+        print(*report_lines(results), f"Results: {printable(path)}", sep="\n")
+        strict = {run.index for run in runs if run.config.strict}
+        if failures := sum(row.fails_strict and row.run in strict for row in results.rows):
+            raise SkippedUnderStrict(f"strict=true, and the file lacks {count(failures, 'tensor')}.")
+    return 0
+
+
+def layers(arguments: Namespace) -> int:
+    run = _single_run(arguments)
+    from hookrun.report.terminal import layers_lines
+    from hookrun.runner.survey import survey_layers
+
+    with _chatter_to_stderr():
+        found = survey_layers(run)
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(layers_lines(found)))
+    return 0
+
+
+def hooks(arguments: Namespace) -> int:
+    run = _single_run(arguments)
+    from hookrun.report.terminal import hooks_lines
+    from hookrun.runner.survey import survey_hooks
+
+    with _chatter_to_stderr():
+        found = survey_hooks(run)
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(hooks_lines(found)))
+    return 0
+
+
+def verify(arguments: Namespace) -> int:
+    from hookrun.store import open_results
+
+    compose = partial(run_from_yaml, overrides=arguments.overrides, trust=arguments.trust)
+    with open_results(arguments.file) as results:
+        compose(results.runs[0].config)  # a wrong file or key is refused before torch loads
+        path = results.path
+    _tune_process()
+    from hookrun.runner.verify import verify as verify_file
+
+    with _chatter_to_stderr():
+        verification = verify_file(path, compose, everything=arguments.all, trust=arguments.trust)
+    print(*wrap(verification.checked), sep="\n")
+    for difference in verification.differences:
+        print(*wrap(difference, "DIFFERS: ", "  "), sep="\n")
+    print(f"{count(len(verification.differences), 'difference')}." if verification.differences else "No differences.")
+    return 1 if verification.differences else 0
+
+
+def _composer(arguments: Namespace) -> Composer:
+    return Composer(find_root_config(arguments.config_name, arguments.folders), arguments.folders)
+
+
+def _single_run(arguments: Namespace) -> Run:
+    grid = Grid(_composer(arguments), arguments.overrides, multirun=False, can_sweep=False)
+    [run] = grid.unexpanded_runs()
+    _tune_process()
+    return run
+
+
+def _tune_process() -> None:
+    from hookrun.runner.machine import tune_process
+
+    tune_process()
+
+
+def _chatter_to_stderr() -> redirect_stdout[TextIO]:
+    """Standard output is for results, also when the user's model prints."""
+    return redirect_stdout(sys.stderr)
+
+
+def _resuming_command(argv: list[str], run: Run) -> str:
+    """The command as typed, with the output that a rerun would otherwise choose anew."""
+    others = [word for word in argv if not word.lstrip("+").startswith("output=")]
+    typed = [word for word in argv if word not in others and "${" not in word and word != "output=null"]
+    return shlex.join(["hookrun", *(argv if typed else [*others, f"output={run.config.output}"])])

@@ -1,0 +1,68 @@
+"""One run, for callers that have no command line."""
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from hookrun.config.composer import Composer
+from hookrun.config.keys import disarm, escape, map_text
+from hookrun.config.overrides import Setting, parse_argument
+from hookrun.config.yamltext import parse_yaml
+from hookrun.errors import BadInput
+from hookrun.schema import Run
+
+
+def runs_from_keys(keys: Mapping[str, Any]) -> Run:
+    """The run for the command line's keys, with groups as names or dicts. Text is taken literally."""
+    settings = []
+    for key, given in keys.items():
+        value = _plain(given, key)
+        if value is not None:
+            settings.append(Setting(key, map_text(value, escape), f"{key}={_typed(value)}"))
+    return Composer().run(settings)
+
+
+def run_from_yaml(text: str, overrides: Sequence[str], *, trust: bool) -> Run:
+    """The run for a stored config. Unless it is trusted, nothing that it names is read or resolved."""
+    values = parse_yaml(text, "The stored config")
+    if not trust:
+        for key in map(str, values):
+            if key in ("defaults", "experiment") or key.startswith("hydra"):
+                raise BadInput(f"The stored config has the key `{key}`, which hookrun never writes. Pass --trust.")
+        for group in ("model", "dataset", "hook", "modes"):
+            if not isinstance(values.get(group, {}), dict):
+                raise BadInput(f"The stored config names another config for `{group}`. Pass --trust to read it.")
+        values = map_text(values, disarm)
+    arguments = [parse_argument(override) for override in overrides]
+    for argument in arguments:
+        if argument.sweeps:
+            raise BadInput(f"{argument.text} is a sweep, but one value is needed here.")
+    return Composer(values).run([argument.settings[0] for argument in arguments])
+
+
+def _plain(value: Any, key: str) -> Any:
+    """The value as YAML would hold it."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return [_plain(item, key) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist(), key)
+    if key in ("device", "precision", "dtype"):  # torch.device and torch.dtype
+        return str(value).removeprefix("torch.")
+    raise BadInput(f"{key} is stored in the results file, so it must be text, a number, a list or a dict: {value!r}")
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_typed(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_typed, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,189 @@
+"""Where Hydra finds configs: the user's files, then hookrun's own, then any timm name."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
+from hydra.core.utils import setup_globals
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+
+import hookrun.configs
+from hookrun.config.keys import GROUPS, Values, defaults
+from hookrun.config.userconfig import normalise
+from hookrun.config.yamltext import MAX_BYTES, parse_yaml
+from hookrun.errors import BadInput, did_you_mean
+from hookrun.textfiles import read_text
+
+PRIMARY = "_hookrun_"  # includes the two below, so that either may be called `config`
+_BUILT_IN_ROOT, _USER_ROOT = "_built_in_", "_yours_"
+BUILT_IN = Path(hookrun.configs.__file__).parent
+_SUFFIXES = (".yaml", ".yml")
+
+
+def find_root_config(name: str | None, folders: Sequence[str]) -> Path | None:
+    """The user's root config: `name` in one of their folders, or as a path. None means the built-in one alone."""
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise BadInput(f"The config folder {folder} does not exist.")
+    places = [*folders, "."] if name else folders
+    name = os.path.expanduser(name or "config")
+    for folder in places:
+        for suffix in (*_SUFFIXES, ""):
+            if os.path.isfile(path := Path(folder, name + suffix)):
+                return path
+    if name in ("config", "config.yaml"):
+        return None
+    nearby = [str(path) for folder in places for path in Path(folder, name).parent.glob("*.y*ml")]
+    raise BadInput(f"There is no config file {name} in {' or '.join(places)}.{did_you_mean(name, nearby)}")
+
+
+class _Folder(FileConfigSource):
+    """A folder of YAML files. Those of a user are normalised as they are read."""
+
+    def __init__(self, path: Path | str, chosen: Collection[str] = ()) -> None:
+        super().__init__("hookrun" if path == BUILT_IN else "user", os.path.abspath(path))
+        self.chosen = chosen
+
+    def find(self, config_path: str) -> Path | None:
+        names = [config_path] if config_path.endswith(_SUFFIXES) else [config_path + end for end in _SUFFIXES]
+        return next((path for name in names if os.path.isfile(path := Path(self.path, name))), None)
+
+    def is_config(self, config_path: str) -> bool:
+        return self.find(config_path) is not None
+
+    def is_group(self, config_path: str) -> bool:
+        # A config often lies beside folders such as output/, which must not turn `output=` into a group.
+        if config_path in defaults() and config_path not in GROUPS:
+            return False
+        return not config_path or any(Path(self.path, config_path).glob("*.y*ml"))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if (path := self.find(config_path)) is None:
+            raise ConfigLoadError(config_path)
+        return self.load_file(path, group=config_path.rpartition("/")[0])
+
+    def load_file(self, path: Path, group: str) -> ConfigResult:
+        own = self.find("config")
+        inherits = ["schema"] if own and own.resolve() != path.resolve() else ["schema", "config"]
+        return self.load_text(read_text(path, max_bytes=MAX_BYTES), str(path), group, inherits)
+
+    def load_text(self, text: str, name: str, group: str, inherits: Collection[str]) -> ConfigResult:
+        try:
+            package = self._get_header_dict(text[:512])["package"]
+        except ValueError:  # a comment that merely starts with @
+            package = None
+        if not group or group.partition("/")[0] == "experiment":
+            package = package or "_global_"
+        is_global = package == "_global_"
+        values = parse_yaml(text, name, "" if is_global else package or group)
+        if is_global and (self.provider == "user" or group.startswith("experiment")):
+            values = normalise(values, name, self.chosen, inherits)
+        return self.result(values, package)
+
+    def result(self, values: Values, package: str | None = None) -> ConfigResult:
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), {"package": package})
+
+
+class _Generated(_Folder):
+    """The configs that are no file of their own: the roots, the schema, and a model for each of timm's names."""
+
+    def __init__(self, root: Path | Values | None, chosen: Collection[str]) -> None:
+        super().__init__(BUILT_IN, chosen)
+        self.root = root
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path in (PRIMARY, _BUILT_IN_ROOT, _USER_ROOT, "schema") or config_path.startswith("model/")
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path in ("", "experiment")
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if config_path == PRIMARY:
+            # Hydra takes a search path from its primary config alone.
+            searchpath = OmegaConf.select(self._user_root().config, "hydra.searchpath", default=[])
+            hydra = {"hydra": {"searchpath": list(searchpath)}} if searchpath else {}
+            return self.result({"defaults": [_BUILT_IN_ROOT, _USER_ROOT, "_self_"], **hydra})
+        if config_path == _BUILT_IN_ROOT:
+            return super().load_config("config")
+        if config_path == _USER_ROOT:
+            loaded = self._user_root()
+            OmegaConf.select(loaded.config, "hydra", default={}).pop("searchpath", None)
+            return loaded
+        if config_path == "schema":
+            return self.result(defaults())
+        if not config_path.startswith("model/"):
+            raise ConfigLoadError(config_path)
+        loaded = super().load_config("model/timm")
+        OmegaConf.update(loaded.config, "name", config_path.removeprefix("model/"))
+        return loaded
+
+    def _user_root(self) -> ConfigResult:
+        if isinstance(self.root, Path):
+            return _Folder(self.root.parent, self.chosen).load_file(self.root, group="")
+        return self.result(normalise(self.root or {}, "the config", self.chosen, ("config", "schema")), "_global_")
+
+
+class _NoSchemas(FileConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        raise ConfigLoadError(config_path)
+
+
+class _Repository(ConfigRepository):
+    """Takes Hydra's own configs from the process-wide ConfigStore, and none that the calling program stored."""
+
+    def __init__(self, search_path: ConfigSearchPath, folders: list[_Folder], generated: _Generated) -> None:
+        self.folders, self.generated = folders, generated
+        super().__init__(search_path)
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        super().initialize_sources(config_search_path)
+        *searched, store = [
+            _Folder(source.path, self.generated.chosen) if source.scheme() == "file" else source
+            for source in self.sources
+        ]
+        self.sources = [*self.folders, *searched, self.generated, store]
+
+    def get_schema_source(self) -> ConfigSource:
+        return _NoSchemas("schema", "")
+
+    def _find_object_source(self, config_path: str, object_type: ObjectType | None) -> ConfigSource | None:
+        if config_path == "schema" and object_type == ObjectType.CONFIG:
+            return self.generated
+        source = super()._find_object_source(config_path, object_type)
+        return None if source is self.sources[-1] and not config_path.startswith(("hydra/", "_dummy")) else source
+
+
+def config_loader(root: Path | Values | None, folders: Sequence[str], chosen: Collection[str]) -> ConfigLoaderImpl:
+    """A loader of its own, so that a calling program's GlobalHydra is neither needed nor touched."""
+    places: list[Path | str] = [*folders, *([root.parent] if isinstance(root, Path) else []), BUILT_IN]
+    search_path = create_config_search_path(None)
+    loader = ConfigLoaderImpl(search_path)
+    loader.repository = _Repository(search_path, [_Folder(place, chosen) for place in places], _Generated(root, chosen))
+    return loader
+
+
+@contextmanager
+def hydra_globals() -> Iterator[None]:
+    """Set the process-wide state that Hydra reads, and put back the caller's afterwards."""
+    base, current = version.VersionBase.instance(), HydraConfig.instance()
+    before = base.version_base, current.cfg
+    version.setbase("1.3")
+    if not OmegaConf.has_resolver("hydra"):
+        setup_globals()
+    try:
+        yield
+    finally:
+        base.version_base, current.cfg = before

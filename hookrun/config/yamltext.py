@@ -1,0 +1,97 @@
+"""YAML in and out: bounded, and with names read as they were typed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from omegaconf._utils import get_yaml_loader
+
+from hookrun.config.keys import TEXT, Values, escape, map_text
+from hookrun.errors import BadInput
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+_STRING, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+_SWEEP_PARAMS = "hydra.sweeper.params."
+
+
+def parse_yaml(text: str, name: str, package: str = "") -> Values:
+    """The keys in `text`. `package` is where they go in the config, and `name` is for messages."""
+    if len(text) > MAX_BYTES:
+        raise BadInput(f"{name} is larger than {MAX_BYTES:,} bytes, the limit for a config.")
+    try:
+        loader = get_yaml_loader()(text)
+        root = loader.get_single_node()
+        if root is None:
+            return {}
+        for count, (key, node, depth) in enumerate(_walk(root, package, 0)):
+            if depth > MAX_DEPTH:
+                raise RecursionError
+            if count > MAX_VALUES:
+                raise BadInput(f"{name} holds more than {MAX_VALUES:,} values once its aliases are expanded.")
+            if isinstance(node, yaml.ScalarNode) and node.tag != _NULL and _is_text(key):
+                node.tag = _STRING
+        values = loader.construct_document(root)
+    except RecursionError:
+        raise BadInput(f"{name} is nested more than {MAX_DEPTH} levels deep, the limit for a config.") from None
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        if isinstance(error, BadInput):
+            raise
+        raise BadInput(f"{name} is not valid YAML: {_describe(error)}") from None
+    if not isinstance(values, dict):
+        raise BadInput(f"{name} must hold `key: value` lines, with a space after each colon.")
+    unshared: Values = map_text(values, str)  # an alias must not change along with its anchor
+    return unshared
+
+
+def _walk(node: yaml.Node, key: str, depth: int) -> Iterator[tuple[str, yaml.Node, int]]:
+    yield key, node, depth
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _walk(item, key, depth + 1)
+    elif isinstance(node, yaml.MappingNode):
+        for name, item in node.value:
+            yield from _walk(name, "?", depth + 1)
+            part = name.value if isinstance(name, yaml.ScalarNode) else "?"
+            yield from _walk(item, key if part == "<<" else f"{key}.{part}".lstrip("."), depth + 1)
+
+
+def _is_text(key: str) -> bool:
+    return key in TEXT or key.startswith(_SWEEP_PARAMS)
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return " ".join(str(error).split()) + "."
+    problem = f"line {error.problem_mark.line + 1}: {error.problem}."
+    if "'\\t'" in problem:
+        return f"{problem} Indent with spaces, not tabs."
+    if "escape" in f"{problem} {error.context}":
+        return f"{problem} Put text that holds a backslash in single quotes."
+    if "alias" in f"{problem} {error.context}" or "cannot start" in problem or "flow" in str(error.context):
+        return f"{problem} Put quotes around a name that starts with * or @, or that holds braces inside [...]."
+    return problem
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent_text(dumper: Any, text: str) -> Any:
+    # OmegaConf reads `1e3` as a float, where PyYAML sees no need for quotes.
+    numeric = text[:1].isdigit() or text[:1] in "+-"
+    return dumper.represent_scalar(_STRING, text, style="'" if numeric else None)
+
+
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))
+
+
+def dump_yaml(values: Any, *, literal: bool = True) -> str:
+    """YAML that reads back as `values`. If `literal`, no `${` in it starts an interpolation."""
+    values = map_text(values, escape) if literal else values
+    text: str = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    return text

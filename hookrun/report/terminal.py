@@ -1,0 +1,148 @@
+"""A results file, and a survey of a model, as lines for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hookrun.report.summary import Group, by_cause, outcome, run_labels
+from hookrun.report.text import count, printable, some, table, wrap
+from hookrun.store import Array, Results, RunResults
+from hookrun.verdicts import Row
+
+MOST_ROWS = 40
+_MOST_RUNS = 12
+_MOST_FIXES = 3
+
+
+def report_lines(results: Results, *, everything: bool = False) -> Iterator[str]:
+    """What fired and what did not. A long report is summed up by cause, unless `everything` is asked for."""
+    rows, sweep = results.rows, len(results.runs) > 1
+    if sweep:
+        labels = list(run_labels(results.runs).items())
+        yield from table(("run", "overrides"), labels if everything else labels[:_MOST_RUNS])
+        if not everything and len(labels) > _MOST_RUNS:
+            yield f"... and {count(len(labels) - _MOST_RUNS, 'more run')}"
+        yield ""
+    groups = by_cause(rows)
+    if len(rows) > MOST_ROWS and not everything:
+        yield from table(
+            ("status", "rows", "layers", "cause"),
+            (
+                (group.rows[0].status, len(group.rows), len({row.layer for row in group.rows}), _causes(group.cause))
+                for group in groups
+            ),
+        )
+        yield "Summed up by cause; `hookrun show --all FILE` lists every row."
+    elif rows:
+        start = 0 if sweep else 1
+        cells = ((row.run, row.layer or "-", row.tensor, row.status, _causes(row.cause))[start:] for row in rows)
+        yield from table(("run", "layer", "tensor", "status", "cause")[start:], cells)
+    for group in groups:
+        if group.cause:
+            yield from _explain(group, sweep, everything)
+    for run in results.runs[:1]:
+        if run.unreadable:
+            yield ""
+            names = some(name for name, _ in run.unreadable.values())
+            yield from wrap(f"Left out, as unreadable: {count(len(run.unreadable), 'sample')} ({names}).")
+    yield ""
+    yield from wrap(_totals(rows))
+
+
+def _causes(cause: str) -> str:
+    return cause.replace(",", ", ")
+
+
+def _totals(rows: Sequence[Row]) -> str:
+    statuses, outcomes = Counter(row.status for row in rows), Counter(map(outcome, rows))
+    notes = [f"{outcomes[name]:,} {words}" for name, words in _FIRED_NOTES.items() if outcomes[name]]
+    parts = [f"{statuses['fired']:,} fired" + (f" ({', '.join(notes)})" if notes else "")]
+    parts += [f"{statuses['partial']:,} partial"] * bool(statuses["partial"])
+    return f"{count(len(rows), 'tensor')}: {', '.join(parts)}, {statuses['skipped']:,} skipped."
+
+
+_FIRED_NOTES = {"repaired": "repaired", "warning": "with a warning"}
+
+
+def _explain(group: Group, sweep: bool, everything: bool) -> Iterator[str]:
+    rows = group.rows
+    where = some(row.tensor for row in rows)
+    if layers := some(row.layer for row in rows if row.layer):
+        where += f" of {layers}"
+    if sweep:
+        runs = {row.run: None for row in rows}
+        where += f", in run{'s' * (len(runs) > 1)} {some(runs, 6)}"
+    yield ""
+    yield from wrap(f"{group.outcome.upper()} {_causes(group.cause)}: {where}", "", "    ")
+    details = {row.detail: row for row in reversed(rows)}
+    for row in reversed(details.values()) if everything else rows[:1]:
+        yield from wrap(f"{row.layer or row.tensor}: {row.detail}" if len(details) > 1 else row.detail, "  ")
+    fixes = list(group.fixes.items())
+    for fix, fixed in fixes if everything else fixes[:_MOST_FIXES]:
+        if len(fixes) > 1:
+            yield from wrap(f"for {some((row.layer or row.tensor for row in fixed), 2)}:", "  ")
+        # Overrides stay on one line, to be copied; only a sentence is wrapped.
+        yield from wrap(fix, "  fix: ") if fix.endswith(".") else [f"  fix: {printable(fix)}"]
+    if len(fixes) > _MOST_FIXES and not everything:
+        yield f"  ... and {len(fixes) - _MOST_FIXES:,} more: `hookrun show --all FILE` lists them."
+
+
+def stored_arrays(run: RunResults) -> Iterator[tuple[str, Array]]:
+    """Each array of a run, by its path below the run."""
+    groups = {"samples": run.samples, **{f"layers/{name}": layer for name, layer in run.layers().items()}}
+    for path, group in {**groups, "attributions": run.attributions, "metrics": run.metrics}.items():
+        for name, array in group.items():
+            yield f"{path}/{name}", array
+
+
+def contents_lines(results: Results, *, everything: bool = False) -> Iterator[str]:
+    rows: list[tuple[str, str, str]] = []
+    arrays = ((run, path, array) for run in results.runs for path, array in stored_arrays(run))
+    cut_short = False
+    for run, path, array in arrays:
+        if cut_short := len(rows) == MOST_ROWS and not everything:
+            break
+        axes = " ".join(f"{axis}={size}" for axis, size in zip(array.axes, array.shape, strict=True))
+        rows.append((f"runs/{run.index}/{path}", "text" if array.dtype.kind in "OSU" else array.dtype.name, axes))
+    yield from table(("dataset", "type", "axes"), rows)
+    if cut_short:
+        yield "... and more: `hookrun show --all FILE` lists every dataset."
+
+
+def layers_lines(layers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    def shape(layer: Mapping[str, Any]) -> str:
+        return "-" if layer["shape"] is None else "x".join(map(str, layer["shape"])) or "scalar"
+
+    def verdict(layer: Mapping[str, Any]) -> str:
+        return layer["plain_hook"] + (f": {_causes(layer['cause'])}" if layer["cause"] else "")  # type: ignore[no-any-return]
+
+    cells = ((layer["layer"], layer["type"], shape(layer), verdict(layer)) for layer in layers)
+    yield from table(("layer", "type", "output", "plain hook"), cells)
+    rows = [
+        Row(0, layer["layer"], "output", layer["status"], layer["cause"], 0, 0, 0, layer["detail"], layer["fix"])
+        for layer in layers
+    ]
+    for group in by_cause(rows):
+        if group.cause:
+            yield from _explain(group, sweep=False, everything=False)
+    failing = [layer for layer in layers if layer["plain_hook"] != "works"]
+    repaired = sum(layer["status"] != "skipped" for layer in failing)
+    yield ""
+    yield from wrap(
+        f"{count(len(layers), 'layer')}: a plain hook fails on {len(failing):,}"
+        + (f", and hookrun records {repaired:,} of those." if failing else ".")
+    )
+
+
+def hooks_lines(hooks: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if not hooks:
+        yield "The model has no hooks."
+        return
+    cells = (
+        (hook["kind"], hook["scope"], hook["owner"] or "-", f"{hook['function']} {_place(hook)}") for hook in hooks
+    )
+    yield from table(("kind", "scope", "on", "function"), cells)
+
+
+def _place(hook: Mapping[str, Any]) -> str:
+    return f"{hook['file']}:{hook['line']}" if hook["file"] else ""

@@ -1,0 +1,147 @@
+"""The runs that a command asks for: the product of its sweeps, in Hydra's order."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from hookrun.config.composer import Composer
+from hookrun.config.keys import JOB_WIDE, NAME_LISTS
+from hookrun.config.overrides import MAX_RUNS, Argument, Setting, parse_argument
+from hookrun.errors import BadInput
+from hookrun.schema import Config, Run
+
+_log = logging.getLogger("hookrun")
+
+
+class Grid:
+    """Reads the overrides, and those under `hydra.sweeper.params`. `multirun` is None unless a flag decides it."""
+
+    def __init__(
+        self, composer: Composer, overrides: Sequence[str], multirun: bool | None = None, *, can_sweep: bool = True
+    ) -> None:
+        self._composer, self._can_sweep = composer, can_sweep
+        typed = [self._with_options(parse_argument(override)) for override in overrides]
+        hydra = composer.hydra_node(_first_settings(typed))
+        self.sweeping = hydra.mode == RunMode.MULTIRUN if multirun is None else multirun
+        params = _sweep_params(hydra)
+        if params and can_sweep and not self.sweeping:
+            _log.warning("hydra.sweeper.params is left out of a single run. Add -m to sweep over it.")
+        listed = [self._with_options(parse_argument(param)) for param in params] if self.sweeping else []
+        self._arguments = _without_repeats([*listed, *typed])
+        for argument in self._arguments:
+            self._check_sweep(argument)
+        _check_count(math.prod(len(argument.settings) or 1 for argument in self._arguments))
+
+    @property
+    def first_settings(self) -> list[Setting]:
+        return _first_settings(self._arguments)
+
+    def hydra_config(self) -> DictConfig:
+        return self._composer.hydra_config(self.first_settings)
+
+    def unexpanded_runs(self) -> list[Run]:
+        """Every run, checked, with a glob of layers left as its patterns. No model is built."""
+        return [self._run(settings, index) for index, settings in enumerate(self._points())]
+
+    def with_globs_expanded(self, runs: list[Run]) -> list[Run]:
+        """From the unexpanded runs, one for each layer that the glob matches in that run's model."""
+        if not any(argument.glob for argument in self._arguments):
+            return runs
+        [position] = [place for place, argument in enumerate(self._arguments) if argument.glob]
+        argument, points = self._arguments[position], list(self._points())
+        matches = [_matching_layers(run.config, argument) for run in runs]
+        _check_count(sum(map(len, matches)))
+        # The glob varies where it was typed: slower than the sweeps after it.
+        inner = math.prod(len(later.settings) for later in self._arguments[position + 1 :])
+        order = sorted((at // inner, rank, at) for at, names in enumerate(matches) for rank in range(len(names)))
+        expanded = (
+            [*points[at][:position], argument.setting(matches[at][rank]), *points[at][position + 1 :]]
+            for _, rank, at in order
+        )
+        return [self._run(settings, index) for index, settings in enumerate(expanded)]
+
+    def _points(self) -> Iterator[tuple[Setting, ...]]:
+        return product(*map(_settings, self._arguments))
+
+    def _run(self, settings: Sequence[Setting], index: int) -> Run:
+        try:
+            return self._composer.run(settings, index, sweeping=self.sweeping)
+        except BadInput as error:
+            if not index:
+                raise
+            swept = [setting.text for setting, given in zip(settings, self._arguments, strict=True) if given.sweeps]
+            raise BadInput(f"In the run with {' '.join(swept)}: {error}") from None
+
+    def _with_options(self, argument: Argument) -> Argument:
+        """A glob over a group's options, as a plain sweep."""
+        if argument.glob is None or argument.key == "layers":
+            return argument
+        options = self._composer.options(argument.key)
+        if not options:
+            raise BadInput(f"{argument.text}: glob() works on layers and on config groups only. List the values.")
+        if not (names := argument.glob.filter(options)):
+            raise BadInput(f"{argument.text} matches none of: {', '.join(options)}.")
+        return Argument(argument.key, argument.prefix, argument.text, tuple(map(argument.setting, names)))
+
+    def _check_sweep(self, argument: Argument) -> None:
+        if not argument.sweeps:
+            return
+        if argument.key in JOB_WIDE or argument.key.startswith(("hydra.", "hydra/")):
+            raise BadInput(f"{argument.key} holds for the whole job and its one file, so it cannot be swept.")
+        if not self.sweeping:
+            values = argument.text.partition("=")[2]
+            takes_list = argument.key in (*NAME_LISTS, "hook", "attribution", "metrics", "axes") and "(" not in values
+            other = f", or type '{argument.key}=[{values}]' for one run with all" if takes_list else ""
+            fix = "Add -m for one run a value" if self._can_sweep else "This command takes one value"
+            raise BadInput(f"{argument.text} is a sweep. {fix}{other}.")
+
+
+def _first_settings(arguments: Sequence[Argument]) -> list[Setting]:
+    return [_settings(argument)[0] for argument in arguments]
+
+
+def _settings(argument: Argument) -> tuple[Setting, ...]:
+    if argument.glob is None:
+        return argument.settings
+    return (Setting(argument.key, argument.glob.include, argument.text),)
+
+
+def _without_repeats(arguments: list[Argument]) -> list[Argument]:
+    """The last word on each key. Dicts are merged, and appended groups add up, so those all stay."""
+    last: dict[Any, Argument] = {}
+    for place, argument in enumerate(arguments):
+        adds_up = len(argument.settings) == 1 and isinstance(argument.settings[0].value, dict)
+        last[place if adds_up or argument.prefix == "~" else argument.key] = argument
+    return list(last.values())
+
+
+def _sweep_params(hydra: DictConfig) -> list[str]:
+    sweeper = OmegaConf.to_container(hydra.sweeper)
+    assert isinstance(sweeper, dict)
+    if not str(sweeper.get("_target_")).endswith(".BasicSweeper"):
+        raise BadInput("hookrun sweeps over grids, and has no score for another sweeper. Remove hydra/sweeper.")
+    return [f"{key}={values}" for key, values in (sweeper.get("params") or {}).items()]
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_RUNS:
+        raise BadInput(
+            f"The sweep has more than {MAX_RUNS:,} runs, which is the limit. "
+            "Split it, or ask for many layers in one run with a pattern such as 'layers=blocks.*.attn'."
+        )
+
+
+def _matching_layers(config: Config, argument: Argument) -> list[str]:
+    from hookrun.runner.passes import layer_names
+
+    assert argument.glob is not None
+    left_out = {name for pattern in argument.glob.exclude for name in layer_names(config, pattern)}
+    found = dict.fromkeys(name for pattern in config.layers for name in layer_names(config, pattern))
+    if not (names := [name for name in found if name not in left_out]):
+        raise BadInput(f"{argument.text} leaves no layer. `hookrun layers` lists them.")
+    return names

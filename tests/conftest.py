@@ -1,0 +1,58 @@
+"""What all tests share: no network, and the command line called in this process."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+
+
+def _is_local(host: object) -> bool:
+    try:
+        return host in (None, "", "localhost", socket.gethostname()) or ipaddress.ip_address(str(host)).is_loopback
+    except ValueError:
+        return False
+
+
+@pytest.fixture(autouse=True)
+def _no_network(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Outside `download` tests, the machine looks offline: to this process, and to the Hub client of a child."""
+    if request.node.get_closest_marker("download"):
+        return
+    look_up = socket.getaddrinfo
+
+    def local_only(host, *arguments, **keywords):
+        if not _is_local(host):
+            raise socket.gaierror(socket.EAI_NONAME, f"{host}: only tests marked `download` may use the network")
+        return look_up(host, *arguments, **keywords)
+
+    # Imported first, so that this process's client does not stay offline for the download tests.
+    import huggingface_hub.constants  # noqa: F401
+
+    monkeypatch.setattr(socket, "getaddrinfo", local_only)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for name in [name for name in os.environ if name.lower() in ("http_proxy", "https_proxy", "all_proxy")]:
+        monkeypatch.delenv(name)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def hookrun_cli(capsys, monkeypatch, tmp_path) -> Callable[..., Outcome]:
+    """`hookrun_cli("show", path)` runs the command line in `tmp_path`."""
+    from hookrun.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments: object) -> Outcome:
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return call
