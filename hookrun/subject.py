@@ -2,9 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+
+MAX_PIXELS = 175_000_000  # of a picture, before and after it is resized
+
+
+@dataclass
+class Intake:
+    """How stored samples become the model's input."""
+
+    takes: Literal["pictures", "text", "arrays", "unknown"] = "unknown"
+    transform: Callable[[Any], Any] | None = None  # a Pillow image in; a tensor, or keyword arguments, out
+    transform_is_users: bool = False  # it then gets text and arrays too, and may be random or not thread-safe
+    notice: str = ""  # to be said if `transform` is used
+    tokenizer: Any = None
+    max_tokens: int | None = None
+    text_constants: dict[str, Tensor] = field(default_factory=dict)  # keyword arguments that go with every text
+    synthesize: Callable[[torch.Generator], Any] | None = None  # makes one random input
 
 
 @dataclass
@@ -17,3 +34,6 @@ class Subject:
     output_names: list[str] | None = None
     picture: Callable[[Tensor], Tensor] | None = None  # turns one preprocessed image back into (3, H, W) in 0..1
     provenance: dict[str, Any] = field(default_factory=dict)  # source, preprocessing, hashes of the user's files
+    intake: Intake = field(default_factory=Intake)
+    class_count: int | None = None
+    missing_weights: str = ""  # why `pretrained=auto` got none; whether the run may go on depends on the data

@@ -1,0 +1,173 @@
+"""Arrays whose first axis is the sample. They go to the model as they are."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from hookrun import trees
+from hookrun.batch import Sample
+from hookrun.data import columns
+from hookrun.data.arrayfiles import read_arrays
+from hookrun.data.digests import content_digest, content_size
+from hookrun.data.feeding import as_tensors
+from hookrun.data.labels import clean, given_classes, number_labels
+from hookrun.data.routing import Call, Router, is_numeric
+from hookrun.data.samples import Samples, check_keys, dataset_path
+from hookrun.errors import BadInput, UnreadableSample
+from hookrun.schema import Config
+from hookrun.subject import Subject
+
+log = logging.getLogger("hookrun")
+
+_KEYS = ("input_column", "label_column", "classes")
+_CLASS_LISTS = ("classes", "classnames", "labelnames")
+
+
+def open_arrays(config: Config, subject: Subject) -> Samples:
+    check_keys(config.dataset, "arrays", "path", *_KEYS)
+    path = dataset_path(config.dataset, "arrays")
+    return Arrays(config, subject, read_arrays(path), {"kind": "arrays", "path": str(path)})
+
+
+def from_memory(config: Config, subject: Subject, supplied: Any) -> Samples:
+    check_keys(config.dataset, "arrays given from Python", *_KEYS)
+    return Arrays(config, subject, supplied, {"kind": "arrays"})
+
+
+class Arrays(Samples):
+    preprocess_keys = ("factory",)
+    thread_safe = True
+
+    def __init__(self, config: Config, subject: Subject, content: Any, provenance: dict[str, Any]) -> None:
+        dataset, router = config.dataset, Router(subject.module)
+        self._source = source = provenance.get("path", "the data")
+        arrays, positional = _by_name(content, router, source)
+        classes = given_classes(dataset) or _class_list(arrays)
+        free = [name for name in arrays if name not in (*router.claimed(arrays), dataset.input_column, *positional)]
+        choices = arrays if dataset.label_column else free
+        label_key = columns.find(choices, columns.LABELS, dataset.label_column, "dataset.label_column", source)
+        id_key = next((name for name in free if columns.simplify(name) in columns.IDS), None)
+
+        inputs = {
+            name: array for name, array in arrays.items() if name not in (label_key, id_key) and is_numeric(array)
+        }
+        if dataset.input_column:
+            positional = [str(columns.find(arrays, (), dataset.input_column, "dataset.input_column", source))]
+        elif subject.intake.transform_is_users:
+            positional = list(inputs)
+        used = positional or _taken(router, inputs)
+        self._positional, self._inputs = positional, used
+        if left_out := [name for name in inputs if name not in used and not dataset.input_column]:
+            log.warning(
+                "%s: %s does not take %s, so it is not given them.", source, subject.name, columns.listed(left_out)
+            )
+
+        count = _common_length({name: arrays[name] for name in (*used, label_key, id_key) if name}, source)
+        self._arrays = {name: array for name, array in arrays.items() if len(array) == count and is_numeric(array)}
+        self._arrays |= {name: arrays[name] for name in used}
+        labels, classes = self._labels(arrays[label_key], label_key, classes) if label_key else (None, classes)
+        ids = [clean(value) for value in _listed(arrays[id_key])] if id_key else None
+        provenance = {**provenance, "inputs": used, "label_column": label_key}
+        super().__init__(config, subject, count, provenance, ids=ids, labels=labels, class_names=classes)
+        self._transforms = subject.intake.transform_is_users
+
+    def where(self, index: int) -> str:
+        return f"{self._source}, row {index}"
+
+    def _load(self, index: int) -> Sample:
+        row = self._row(index)
+        sample = self._blank(index, content_digest(row))
+        sample.extras = row
+        call = Call(tuple(row[name] for name in self._positional), {})
+        if not self._positional:
+            call = self._feeder.router.from_mapping({name: row[name] for name in self._inputs})
+        elif self._transforms:  # it gets the one input, or a dict of several
+            stored = call.args[0] if len(call.args) == 1 else {name: row[name] for name in self._positional}
+            made = self._feeder.transform(stored, sample)
+            call = self._feeder.router.from_mapping(made) if isinstance(made, Mapping) else Call((made,), {})
+        return self._feeder.fill(sample, call, self.where(index))
+
+    def _row(self, index: int) -> dict[str, Any]:
+        try:
+            stored = {name: array[index] for name, array in self._arrays.items()}
+        except OSError as error:
+            raise UnreadableSample(self._id(index), f"{error} ({self.where(index)})") from error
+        if self._transforms:  # which may work in place
+            stored = {name: value.clone() if isinstance(value, Tensor) else value for name, value in stored.items()}
+        row: dict[str, Any] = as_tensors(stored, self.where(index))
+        return row
+
+    def identify(self, index: int) -> tuple[str, int | None, str]:
+        try:
+            return self._id(index), self._label(index), content_digest(self._row(index))
+        except UnreadableSample:
+            return self._id(index), self._label(index), ""
+
+    def _extent(self) -> tuple[int, object]:
+        return content_size([array[0] for array in self._arrays.values()]) * len(self), None
+
+    def _labels(self, array: Any, key: str, classes: list[str] | None) -> tuple[list[int] | None, list[str] | None]:
+        if tuple(getattr(array, "shape", ()))[1:] in ((), (1,)):
+            values = [int(value) if isinstance(value, bool) else value for value in _listed(array)]
+            if not any(isinstance(value, float) and value % 1 > 0 for value in values):
+                return number_labels(values, classes, self.where)
+        log.warning(
+            "%s: %r is not one class for each sample, so there are no labels. A target function can still read it.",
+            self._source,
+            key,
+        )
+        return None, classes
+
+
+def _by_name(content: Any, router: Router, source: str) -> tuple[dict[str, Any], list[str]]:
+    """The arrays by name, and the names of those that are inputs by their position in a tuple."""
+    positional = []
+    if isinstance(content, list) and all(isinstance(item, Tensor) for item in content):
+        is_columns = len(content) <= 4 and len({item.shape[:1] for item in content}) == 1
+        if is_columns and len({item.shape for item in content}) > 1:  # [inputs, labels], and not a list of samples
+            content = tuple(content)
+    if isinstance(content, tuple) and all(getattr(part, "ndim", 0) and len(part) for part in content):
+        call, _ = router.from_sequence([part[0] for part in content])
+        positional = [str(position) for position in range(len(call.args))]
+        names = [*positional, "label", *(str(position) for position in range(len(call.args) + 1, len(content)))]
+        content = dict(zip(names, content, strict=False))
+    elif not isinstance(content, Mapping):
+        content, positional = {"input": content}, ["input"]
+    arrays = {
+        str(name): array for name, array in content.items() if isinstance(array, list) or getattr(array, "ndim", 0) > 0
+    }
+    if not arrays or any(len(arrays.get(name, ())) == 0 for name in positional) or not any(map(len, arrays.values())):
+        raise BadInput(f"{source} holds no array with samples along its first axis.")
+    return {name: array for name, array in arrays.items() if len(array)}, positional
+
+
+def _class_list(arrays: dict[str, Any]) -> list[str] | None:
+    """Takes an array of class names out of `arrays`."""
+    for name, array in arrays.items():
+        if columns.simplify(name) in _CLASS_LISTS and not is_numeric(array):
+            return [clean(value) for value in _listed(arrays.pop(name))]
+    return None
+
+
+def _taken(router: Router, inputs: Mapping[str, Any]) -> list[str]:
+    """The names of the arrays that the model is given."""
+    first = {name: as_tensors(array[0], name) for name, array in inputs.items()}
+    given = {id(tensor) for tensor in trees.tensors(router.from_mapping(first))}
+    return [name for name, value in first.items() if any(id(tensor) in given for tensor in trees.tensors(value))]
+
+
+def _common_length(arrays: Mapping[str, Any], source: str) -> int:
+    lengths = {name: len(array) for name, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        sizes = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise BadInput(f"{source}: the first axis must be the sample in every array, but {sizes}.")
+    return next(iter(lengths.values()))
+
+
+def _listed(array: Any) -> list[Any]:
+    if isinstance(array, list):
+        return [value.item() if getattr(value, "shape", None) == () else value for value in array]
+    values: list[Any] = array[:].reshape(len(array), -1)[:, 0].tolist()
+    return values

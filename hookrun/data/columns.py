@@ -1,0 +1,50 @@
+"""The usual names of columns and keys, the most usual first."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+from hookrun.errors import BadInput, did_you_mean
+
+PATHS = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagefilename", "imagename"),
+    *("image", "img", "picture", "photo", "fname", "paths", "files", "filenames", "images"),
+)
+TEXTS = ("text", "prompt", "sentence", "review", "question", "content", "input", "texts", "prompts", "sentences")
+ARRAY_INPUTS = ("x", "input", "inputs", "inputids", "data", "image", "images", "img", "pixelvalues", "features", *TEXTS)
+LABELS = (
+    *("label", "labels", "class", "target", "targets", "y", "labelid", "classid", "classidx", "classindex"),
+    *("classname", "labelname", "classlabel", "category"),
+)
+IDS = ("id", "ids", "sampleid", "sampleids")
+NONE = "none"  # dataset.label_column=none: there are no labels
+
+
+def simplify(name: object) -> str:
+    """`File Name`, ` file_name ` and `FILENAME` are one name."""
+    return re.sub(r"[\W_]+", "", str(name)).casefold()
+
+
+def find(names: Iterable[str], usual: Sequence[str], chosen: str | None, key: str, source: object) -> str | None:
+    """The one of `names` that the user has `chosen` with `key`, or else the one with the most `usual` name."""
+    names = list(names)
+    if chosen is None:
+        found = sorted((name for name in names if simplify(name) in usual), key=lambda n: usual.index(simplify(n)))
+    elif chosen in names:
+        found = [name for name in names if name == chosen]
+    elif key == "dataset.label_column" and chosen.lower() == NONE:
+        return None
+    elif not (found := [name for name in names if simplify(name) == simplify(chosen)]):
+        raise BadInput(f"{key}: {source} has no {chosen!r}.{did_you_mean(chosen, names)} It has {listed(names)}.")
+    if len(found) > 1 and simplify(found[0]) == simplify(found[1]):
+        raise BadInput(f"{source} has both {found[0]!r} and {found[1]!r}. Rename one, or choose with {key}=.")
+    if len(found) > 1 and key:
+        logging.getLogger("hookrun").warning(
+            "%s: using %r, not %s. %s= chooses.", source, found[0], listed(found[1:]), key
+        )
+    return found[0] if found else None
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [repr(name[:40]) for name in names if name]
+    return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "")

@@ -1,0 +1,235 @@
+"""The user's own Dataset or DataLoader: made by a factory, or handed over from Python."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, default_collate
+
+from hookrun import trees
+from hookrun.batch import Sample
+from hookrun.data import arrays, columns
+from hookrun.data.digests import content_digest, content_size
+from hookrun.data.labels import clean, given_classes, number_names, whole_number
+from hookrun.data.routing import Call, is_numeric
+from hookrun.data.samples import Samples, check_keys
+from hookrun.errors import BadInput, UnreadableSample, explain
+from hookrun.schema import Config
+from hookrun.seeding import sample_seed, seeded
+from hookrun.subject import Subject
+from hookrun.usercode import blame, load_function, source_digest
+
+log = logging.getLogger("hookrun")
+
+_KEYS = ("input_column", "label_column", "classes")
+_TRIES = 16  # unreadable items to look past for one that shows what the dataset holds
+
+
+def open_custom(config: Config, subject: Subject) -> Samples:
+    check_keys(config.dataset, "a dataset from a factory (use dataset.kwargs)", "factory", "kwargs", *_KEYS)
+    spec = config.dataset.factory
+    if not spec:
+        raise BadInput("dataset=custom needs dataset.factory=file.py:fn.")
+    with seeded(config.seed):
+        factory = load_function(spec, "dataset.factory")
+    with blame(f"dataset.factory={spec}"), seeded(config.seed):
+        made = factory(**config.dataset.kwargs)
+    provenance = {"kind": "custom", "factory": spec, "factory_sha256": source_digest(spec)}
+    if isinstance(made, Tensor | np.ndarray | Mapping) or _is_tuple_of_arrays(made):
+        return arrays.Arrays(config, subject, made, provenance)
+    return Items(config, subject, made, provenance)
+
+
+def from_object(config: Config, subject: Subject, supplied: Any) -> Samples:
+    if _is_tuple_of_arrays(supplied):
+        return arrays.from_memory(config, subject, supplied)
+    check_keys(config.dataset, "a dataset given from Python", *_KEYS)
+    return Items(config, subject, supplied, {"kind": "custom", "type": type(supplied).__name__})
+
+
+class Items(Samples):
+    """Whatever has `__getitem__`: its items are tensors, pictures, texts, or tuples or dicts of them."""
+
+    runs_user_code = True
+
+    def __init__(self, config: Config, subject: Subject, source: Any, provenance: dict[str, Any]) -> None:
+        self._name = provenance.get("factory") or provenance.get("name") or provenance["type"]
+        self._keys, self._reads_text = config.dataset, subject.intake.takes == "text"
+        self._columns: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
+        with blame(f"Reading {self._name}"), seeded(config.seed):
+            dataset, self._collate = _unwrapped(source)
+            self._dataset = _indexable(dataset, config.dataset.limit, self._name)
+            self._order = _order(source, len(self._dataset))
+        ids = None if isinstance(self._order, range) else [str(position) for position in self._order]
+        classes = given_classes(config.dataset) or _declared_classes(dataset)
+        super().__init__(config, subject, len(self._order), provenance, ids=ids, class_names=classes)
+        self._item_bytes = 0
+        self._look_at_first_item()
+
+    def where(self, index: int) -> str:
+        return f"{self._name}, item {self._order[index]}"
+
+    def _look_at_first_item(self) -> None:
+        for index in range(min(len(self), _TRIES)):
+            try:
+                with seeded(sample_seed(self._seed, index)):
+                    item = self._item(index)
+            except UnreadableSample:
+                continue
+            call = self._split(item, self._blank(index, ""))
+            kinds = {type(value) for value in (*call.args, *call.kwargs.values())}
+            if any(issubclass(kind, Image.Image) for kind in kinds):
+                self.holds = "pictures"
+            elif any(issubclass(kind, str) for kind in kinds):
+                self.holds = "text"
+            self._item_bytes = content_size(item)
+            return
+
+    def _item(self, index: int) -> Any:
+        try:
+            item = self._dataset[self._order[index]]
+            if self._collate is not None:
+                item = _first_of_batch(self._collate([item]))
+            if isinstance(item, Image.Image):
+                item.load()
+        except (BadInput, MemoryError):
+            raise
+        except Exception as error:
+            raise UnreadableSample(self._id(index), f"{self._name} raised {explain(error)}") from error
+        # A dataset may hand out one buffer again and again.
+        return trees.map_tensors(lambda tensor: tensor.detach().clone(), item)
+
+    def _load(self, index: int) -> Sample:
+        item = self._item(index)
+        try:
+            digest = content_digest(item)
+        except OSError as error:  # Pillow decodes a picture only now
+            raise UnreadableSample(self._id(index), f"{error} ({self.where(index)})") from error
+        sample = self._blank(index, digest)
+        return self._feeder.fill(sample, self._split(item, sample), self.where(index))
+
+    def _split(self, item: Any, sample: Sample) -> Call:
+        """The part of `item` that goes to the model. The rest goes into `sample`."""
+        if isinstance(item, Mapping):
+            return self._split_mapping(item, sample)
+        if self._keys.input_column or self._keys.label_column not in (None, columns.NONE):
+            raise BadInput(
+                f"dataset.input_column and .label_column pick from dicts, which {self._name} does not yield."
+            )
+        if not isinstance(item, tuple | list) or all(isinstance(part, int | float) for part in item):
+            return Call((item,), {})
+        if isinstance(item[0], Mapping) and len(item) == 2 and not isinstance(item[1], Mapping):  # (inputs, label)
+            call, rest = self._split_mapping(item[0], sample), item[1:]
+        else:
+            call, rest = self._feeder.router.from_sequence(item)
+        sample.extras |= {str(position): part for position, part in enumerate(item)}
+        if rest:
+            sample.extras["label"] = rest[0]
+            sample.label = None if self._keys.label_column else self._class_of(rest[0], sample)
+        return call
+
+    def _split_mapping(self, item: Mapping[str, Any], sample: Sample) -> Call:
+        router, chosen = self._feeder.router, self._keys.input_column
+        label_key, id_key = self._label_and_id_keys(tuple(map(str, item)))
+        sample.extras |= item
+        if label_key is not None:
+            sample.label = self._class_of(item[label_key], sample)
+        if id_key is not None:
+            sample.id = clean(item[id_key].tolist() if hasattr(item[id_key], "tolist") else item[id_key])
+        if chosen:
+            return Call((item[str(columns.find(item, (), chosen, "dataset.input_column", self._name))],), {})
+        claimed = router.claimed(item)
+        inputs = {key: value for key, value in item.items() if is_numeric(value) or key in claimed}
+        if self._reads_text and "input_ids" not in item:
+            inputs |= {key: value for key, value in item.items() if columns.simplify(key) in columns.TEXTS}
+        if label_key in claimed:
+            label_key = None
+        return router.from_mapping({key: value for key, value in inputs.items() if key not in (label_key, id_key)})
+
+    def _label_and_id_keys(self, keys: tuple[str, ...]) -> tuple[str | None, str | None]:
+        if keys not in self._columns:
+            chosen = self._keys.label_column
+            free = [key for key in keys if key not in (*self._feeder.router.claimed(keys), self._keys.input_column)]
+            self._columns[keys] = (
+                columns.find(keys if chosen else free, columns.LABELS, chosen, "dataset.label_column", self._name),
+                next((key for key in free if columns.simplify(key) in columns.IDS), None),
+            )
+        return self._columns[keys]
+
+    def _class_of(self, value: Any, sample: Sample) -> int | None:
+        if isinstance(value, str) and self.class_names:
+            return number_names([clean(value)], self.class_names, lambda _: self.where(sample.index))[0][0]
+        return whole_number(value)
+
+    def _extent(self) -> tuple[int, object]:
+        # An item costs a call into the user's code, however small it is.
+        return max(self._item_bytes, 2**15) * len(self), None
+
+
+def _is_tuple_of_arrays(value: Any) -> bool:
+    return isinstance(value, tuple) and bool(value) and all(isinstance(part, Tensor | np.ndarray) for part in value)
+
+
+def _unwrapped(source: Any) -> tuple[Any, Callable[[list[Any]], Any] | None]:
+    """A DataLoader's dataset, and its `collate_fn` if that is the user's own."""
+    if not isinstance(source, DataLoader):
+        return source, None
+    if source.batch_sampler is None:
+        raise BadInput("A DataLoader with batch_size=None may yield samples or batches. Give a dataset of samples.")
+    return source.dataset, None if source.collate_fn is default_collate else source.collate_fn
+
+
+def _indexable(dataset: Any, limit: int | None, name: str) -> Any:
+    if (
+        isinstance(dataset, Sized)
+        and hasattr(dataset, "__getitem__")
+        and not isinstance(dataset, IterableDataset | str)
+    ):
+        return dataset
+    if not isinstance(dataset, Iterable) or isinstance(dataset, str):
+        raise BadInput(f"{name} is or gives a {type(dataset).__name__}, not a Dataset, a DataLoader or an array.")
+    if limit is None and not isinstance(dataset, Sized):
+        raise BadInput(f"{name} is a stream, which is held in memory and may never end. Set dataset.limit=.")
+    return [trees.map_tensors(Tensor.clone, item) for item in islice(dataset, limit)]
+
+
+def _order(source: Any, count: int) -> Sequence[int]:
+    """The positions in the dataset that a DataLoader would visit, but never shuffled."""
+    if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
+        return range(count)
+    sampler = getattr(source.batch_sampler, "sampler", source.batch_sampler)
+    if isinstance(sampler, SubsetRandomSampler) or (isinstance(sampler, RandomSampler) and len(sampler) == count):
+        log.warning(
+            "The DataLoader shuffles. hookrun takes the same samples in the dataset's order; ids are positions."
+        )
+        return sorted(map(int, sampler.indices)) if isinstance(sampler, SubsetRandomSampler) else range(count)
+    visited = [int(position) for batch in source.batch_sampler or () for position in batch]
+    return range(count) if visited == list(range(count)) else visited
+
+
+def _first_of_batch(batch: Any) -> Any:
+    """The one sample of a batch that the user's `collate_fn` made."""
+    if isinstance(batch, Tensor | np.ndarray):
+        if batch.shape[:1] != (1,):
+            raise BadInput(
+                f"collate_fn made the shape {tuple(batch.shape)} of one sample. The batch axis must be first."
+            )
+        return batch[0]
+    if isinstance(batch, Mapping):
+        return {key: _first_of_batch(value) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        if len(batch) == 1 and getattr(batch[0], "shape", ())[:1] != (1,):  # a list with an entry for each sample
+            return batch[0]
+        return tuple(map(_first_of_batch, batch))
+    return batch
+
+
+def _declared_classes(dataset: Any) -> list[str] | None:
+    classes = getattr(dataset, "classes", None)
+    if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
+        return None if getattr(dataset, "target_transform", None) else list(classes) or None
+    return _declared_classes(dataset.dataset) if hasattr(dataset, "indices") and hasattr(dataset, "dataset") else None

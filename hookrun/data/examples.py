@@ -1,0 +1,33 @@
+"""The samples that come with hookrun."""
+
+from pathlib import Path
+
+from hookrun.data.folder import list_pictures
+from hookrun.data.picturefiles import PictureFiles
+from hookrun.data.samples import Samples, check_keys
+from hookrun.data.text import Texts
+from hookrun.errors import BadInput
+from hookrun.schema import Config
+from hookrun.subject import Subject
+
+PHOTOGRAPHS = Path(__file__).with_name("photographs")
+SENTENCES = (
+    "The capital of France is",
+    "A cat sat on the warm roof and watched the birds.",
+    "What a dull, overlong film.",
+    "I loved every minute of it!",
+    "The keys to the cabinet are on the table by the door, under the letters.",
+    "Water boils at one hundred degrees.",
+)
+
+
+def open_examples(config: Config, subject: Subject) -> Samples:
+    check_keys(config.dataset, "the packaged samples")
+    provenance = {"kind": "samples"}
+    if subject.intake.takes == "arrays":
+        raise BadInput(f"{subject.name} takes neither photographs nor text. Use dataset=synthetic or dataset.path=.")
+    if subject.intake.takes == "text":
+        places = [f"packaged sentence {index}" for index in range(len(SENTENCES))]
+        return Texts(config, subject, SENTENCES, provenance, places=places)
+    names = list_pictures(PHOTOGRAPHS)
+    return PictureFiles(config, subject, [str(PHOTOGRAPHS / name) for name in names], provenance, ids=names)

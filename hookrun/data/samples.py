@@ -1,0 +1,143 @@
+"""What every kind of dataset offers."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Literal
+
+from hookrun.batch import Sample
+from hookrun.data.feeding import Feeder
+from hookrun.errors import BadInput, UnreadableSample
+from hookrun.schema import Config, DatasetConfig
+from hookrun.seeding import sample_seed, seeded
+from hookrun.subject import Subject
+from hookrun.textfiles import existing_path
+
+FULL_HASH_BYTES = 256 * 2**20  # of more data than this, the fingerprint reads only some samples
+SPOT_CHECKS = 64
+
+_KINDS_THAT_READ = {
+    "path": "folder, manifest, arrays or text",
+    "root": "manifest or torchvision",
+    "input_column": "manifest, arrays or custom",
+    "label_column": "manifest, arrays or custom",
+    "classes": "folder, manifest, arrays, torchvision or custom",
+    "name": "torchvision",
+    "split": "torchvision",
+    "factory": "custom",
+    "kwargs": "torchvision or custom",
+    "shape": "synthetic",
+}
+
+
+class Samples(ABC):
+    """A dataset's samples by index, cut to `dataset.limit`."""
+
+    holds: Literal["pictures", "text", "tensors"] = "tensors"
+    preprocess_keys: tuple[str, ...] = ()  # those that have an effect although it holds tensors
+    thread_safe = False
+    runs_user_code = False
+
+    def __init__(
+        self,
+        config: Config,
+        subject: Subject,
+        count: int,
+        provenance: dict[str, Any],
+        *,
+        ids: Sequence[str] | None = None,
+        labels: Sequence[int] | None = None,
+        class_names: list[str] | None = None,
+    ) -> None:
+        if count == 0:
+            raise BadInput(f"{provenance.get('path') or provenance.get('factory') or 'The dataset'} holds no samples.")
+        self._count = min(count, config.dataset.limit or count)
+        self._ids = None if ids is None else _made_unique(ids[: self._count])
+        self._seed, self._feeder = config.seed, Feeder(config, subject)
+        self._fingerprint = ""
+        self.labels = None if labels is None else list(labels[: self._count])
+        self.class_names = class_names
+        self.provenance = {**provenance, "samples": self._count, "available": count}
+        if subject.intake.transform_is_users:
+            self.runs_user_code = True
+        if self.runs_user_code:
+            self.thread_safe = False
+
+    def __len__(self) -> int:
+        return self._count
+
+    def load(self, index: int) -> Sample:
+        """One sample, ready for the model. Raises `UnreadableSample`."""
+        if not 0 <= index < self._count:
+            raise IndexError(index)
+        with seeded(sample_seed(self._seed, index)) if self.runs_user_code else nullcontext():
+            return self._load(index)
+
+    def identify(self, index: int) -> tuple[str, int | None, str]:
+        """The sample's id, label and digest. The digest is empty if the sample cannot be read."""
+        try:
+            sample = self.load(index)
+        except UnreadableSample as error:
+            return error.sample_id, self._label(index), ""
+        return sample.id, sample.label, sample.digest
+
+    def fingerprint(self) -> str:
+        """A hash of the ids, the labels and the content, which stays the same when the data is copied."""
+        if not self._fingerprint:
+            total, summary = self._extent()
+            step = 1 if total <= FULL_HASH_BYTES else max(1, len(self) // SPOT_CHECKS)
+            running = hashlib.sha256(ascii((len(self), self._ids, self.labels, self.class_names, summary)).encode())
+            for index in range(0, len(self), step):
+                running.update(ascii(self.identify(index)).encode())
+            self._fingerprint = running.hexdigest()
+        return self._fingerprint
+
+    @abstractmethod
+    def where(self, index: int) -> str:
+        """The user's file and row, for messages."""
+
+    @abstractmethod
+    def _load(self, index: int) -> Sample: ...
+
+    def _extent(self) -> tuple[int, object]:
+        """About how many bytes the samples take, and whatever else is cheap to know about all of them."""
+        return 0, None
+
+    def _label(self, index: int) -> int | None:
+        return None if self.labels is None else self.labels[index]
+
+    def _id(self, index: int) -> str:
+        return str(index) if self._ids is None else self._ids[index]
+
+    def _blank(self, index: int, digest: str) -> Sample:
+        return Sample(index, self._id(index), label=self._label(index), digest=digest)
+
+
+def check_keys(dataset: DatasetConfig, what: str, *reads: str) -> None:
+    """Refuse a key that this kind of dataset, which `reads` only some, would ignore."""
+    for key, kinds in _KINDS_THAT_READ.items():
+        if key not in reads and getattr(dataset, key) not in (None, {}):
+            raise BadInput(f"dataset.{key} has no effect on {what}. Remove it, or set dataset= to {kinds}.")
+
+
+def dataset_path(dataset: DatasetConfig, kind: str) -> Path:
+    if not dataset.path:
+        raise BadInput(f"dataset={kind} needs dataset.path=.")
+    return existing_path(dataset.path, "dataset.path")
+
+
+def _made_unique(ids: Iterable[str]) -> list[str]:
+    """A repeat gets `#2`, `#3`. What HDF5 cannot store, such as a file name that is not UTF-8, is escaped."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for given in ids:
+        name = base = given.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+        while name in seen:
+            seen[base] += 1
+            name = f"{base}#{seen[base]}"
+        seen[name] = 1
+        unique.append(name)
+    return unique

@@ -1,0 +1,55 @@
+"""Random inputs. Each depends on the seed and its own index alone."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from hookrun.batch import Sample
+from hookrun.data.digests import content_digest
+from hookrun.data.routing import Call
+from hookrun.data.samples import Samples, check_keys
+from hookrun.errors import BadInput
+from hookrun.schema import Config
+from hookrun.seeding import sample_seed
+from hookrun.subject import Subject
+
+DEFAULT_COUNT = 16
+MAX_VALUES = 2**28  # in one sample
+
+
+class Synthetic(Samples):
+    def __init__(self, config: Config, subject: Subject, make: Callable[[torch.Generator], Any]) -> None:
+        provenance = {"kind": "synthetic", "seed": config.seed, "shape": config.dataset.shape}
+        super().__init__(config, subject, config.dataset.limit or DEFAULT_COUNT, provenance)
+        self._make, self._constants = make, subject.intake.text_constants
+        self.preprocess_keys = () if config.dataset.shape else ("size",)
+        if subject.class_count:
+            self.labels = [index % subject.class_count for index in range(len(self))]
+
+    def where(self, index: int) -> str:
+        return f"synthetic sample {index}"
+
+    def _load(self, index: int) -> Sample:
+        value = self._make(torch.Generator().manual_seed(sample_seed(self._seed, index)))
+        call = Call((), dict(value)) if isinstance(value, Mapping) else Call((value,), {})
+        sample = self._feeder.fill(self._blank(index, content_digest(value)), call, self.where(index))
+        if sample.mask is not None and sample.padding is None:
+            sample.padding = {name: 0 for name in sample.kwargs if name not in self._constants}
+        return sample
+
+    def _extent(self) -> tuple[int, object]:
+        return 2**62, None  # the seed settles every sample, so a few of them tell it all
+
+
+def open_synthetic(config: Config, subject: Subject) -> Samples:
+    check_keys(config.dataset, "synthetic data", "shape")
+    shape = config.dataset.shape
+    if shape is None:
+        if subject.intake.synthesize is None:
+            raise BadInput(f"{subject.name} does not say what shape it takes. Give one, as dataset.shape=[3,224,224].")
+        return Synthetic(config, subject, subject.intake.synthesize)
+    if not shape or min(shape) < 1 or math.prod(shape) > MAX_VALUES:
+        raise BadInput(f"dataset.shape={shape} must be positive sizes, with at most {MAX_VALUES:,} values in all.")
+    return Synthetic(config, subject, lambda generator: torch.randn(*shape, generator=generator))

@@ -1,0 +1,54 @@
+"""Texts: the lines of a file, or a column of a table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hookrun.batch import Sample
+from hookrun.data.digests import content_digest
+from hookrun.data.routing import Call
+from hookrun.data.samples import Samples, check_keys, dataset_path
+from hookrun.schema import Config
+from hookrun.subject import Subject
+from hookrun.textfiles import read_lines
+
+ID_LENGTH = 200  # a text without an id is named by this many of its characters
+
+
+class Texts(Samples):
+    holds = "text"
+
+    def __init__(
+        self,
+        config: Config,
+        subject: Subject,
+        texts: Sequence[str],
+        provenance: dict[str, Any],
+        *,
+        places: Sequence[str],
+        ids: Sequence[str] | None = None,
+        **known: Any,
+    ) -> None:
+        ids = ids or [text[:ID_LENGTH] for text in texts]
+        super().__init__(config, subject, len(texts), provenance, ids=ids, **known)
+        self._feeder.require(self.holds)
+        self._texts, self._places = texts, places
+
+    def where(self, index: int) -> str:
+        return self._places[index]
+
+    def identify(self, index: int) -> tuple[str, int | None, str]:
+        return self._id(index), self._label(index), content_digest(self._texts[index])
+
+    def _load(self, index: int) -> Sample:
+        text = self._texts[index]
+        sample = self._blank(index, content_digest(text))
+        sample.extras["text"] = text
+        return self._feeder.fill(sample, Call((text,), {}), self.where(index))
+
+
+def open_text(config: Config, subject: Subject) -> Samples:
+    check_keys(config.dataset, "a text file", "path")
+    path = dataset_path(config.dataset, "text")
+    lines = {number: text for number, line in enumerate(read_lines(path), 1) if (text := line.strip())}
+    places = [f"{path}, line {number}" for number in lines]
+    return Texts(config, subject, list(lines.values()), {"kind": "text", "path": str(path)}, places=places)

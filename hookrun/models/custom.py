@@ -1,0 +1,78 @@
+"""The user's own model: made by a factory, or handed over from Python."""
+
+import inspect
+import logging
+
+from torch import nn
+
+from hookrun.errors import BadInput
+from hookrun.models.construction import check_keys, construct, origin
+from hookrun.models.declarations import comes_from, declared_class_token
+from hookrun.models.preprocessing import Recipe, recipe_keys, set_preprocessing
+from hookrun.schema import Config
+from hookrun.subject import Subject
+from hookrun.usercode import load_function
+
+
+def build(config: Config) -> Subject:
+    model = config.model
+    check_keys(model, "custom", reads=("factory",))
+    spec, kwargs = str(model.factory), dict(model.kwargs)
+    factory = load_function(spec, "model.factory")
+    if isinstance(factory, nn.Module):
+        raise BadInput(f"model.factory={spec} is a model already. Name a function or a class that makes one.")
+    if model.pretrained != "auto":
+        if "pretrained" in inspect.signature(factory).parameters:
+            kwargs.setdefault("pretrained", model.pretrained)
+        elif not model.checkpoint:
+            logging.getLogger("hookrun").warning(
+                "model.pretrained has no effect, since %s takes no `pretrained`: the weights are what it makes.", spec
+            )
+    module = construct(config, spec, lambda: factory(**kwargs))
+    subject = Subject(module, spec, origin(model, otherwise="own"), provenance={"source": "custom"})
+    _describe(subject, config)
+    return subject
+
+
+def adopt(config: Config, module: nn.Module) -> Subject:
+    """The subject for a module that the caller built, which stays as it is."""
+    for key in ("factory", "kwargs", "checkpoint"):
+        if getattr(config.model, key):
+            raise BadInput(f"model.{key} has no effect on a module that is already built. Remove it.")
+    subject = Subject(module, type(module).__name__, "own", provenance={"source": "module"})
+    if getattr(module, "pretrained_cfg", None):
+        from hookrun.models import from_timm
+
+        from_timm.describe(subject, config)
+        if not hasattr(module, "num_classes") or not subject.has_logits:
+            subject.has_logits = None  # the caller may have put a head on it since
+        subject.class_count = None
+    else:
+        _describe(subject, config)
+    return subject
+
+
+def _describe(subject: Subject, config: Config) -> None:
+    if comes_from(subject.module, "transformers"):
+        from hookrun.models import from_hf
+
+        from_hf.describe_own(subject, config)
+        return
+    subject.has_class_token = declared_class_token(subject.module)
+    recipe = Recipe().in_grey() if _takes_grey(subject.module, config) else Recipe()
+    set_preprocessing(subject, config.preprocess, recipe)
+    used = subject.intake.transform
+    if isinstance(used, Recipe) and used.size and len(recipe_keys(config.preprocess)) < 4:
+        mean, std = (",".join(f"{value:.4g}" for value in values) for values in (used.mean, used.std))
+        subject.intake.notice = (
+            f"hookrun does not know how {subject.name} was trained, and uses ImageNet's usual preprocessing where "
+            f"you set none: resize={used.resize}, size={used.size[0]}, mean=[{mean}], std=[{std}], "
+            f"interpolation={used.interpolation}. Change it with preprocess.KEY= or preprocess.factory=."
+        )
+
+
+def _takes_grey(module: nn.Module, config: Config) -> bool:
+    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    if first is not None:
+        return first.in_channels == 1
+    return isinstance(config.preprocess.mean, list | tuple) and len(config.preprocess.mean) == 1

@@ -1,0 +1,154 @@
+"""timm's models."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.data import create_transform, infer_imagenet_subset
+from timm.data.imagenet_info import ImageNetInfo
+from timm.models import get_pretrained_cfg, list_pretrained
+from torch import nn
+
+from hookrun.errors import BadInput, did_you_mean
+from hookrun.models import downloads
+from hookrun.models.construction import check_keys, construct, fetch_weights, origin
+from hookrun.models.declarations import declared_class_token
+from hookrun.models.preprocessing import Recipe, as_pair, recipe_keys, set_preprocessing
+from hookrun.schema import Config, ModelConfig
+from hookrun.subject import Intake, Subject
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def build(config: Config) -> Subject:
+    model = config.model
+    check_keys(model, "timm", reads=("name",))
+    name = str(model.name)
+    if ":" in name:
+        source, (file, missing) = _described_elsewhere(model, name)
+        overlay: dict[str, Any] = {}
+    else:
+        source, published = name, _published(name)
+        file, missing = fetch_weights(model, lambda: _fetch(published, downloads.patience(model)))
+        # timm reads the cached file itself. Only the authors' own .npz files need their special loader.
+        overlay = {"file": str(file), "custom_load": file.suffix == ".npz"} if file else {}
+    options = {"pretrained": file is not None, "pretrained_cfg_overlay": overlay or None}
+    module = construct(config, name, lambda: timm.create_model(source, **options, **model.kwargs))  # type: ignore[arg-type]
+    weights = origin(model, pretrained=file is not None)
+    subject = Subject(module, name, weights, missing_weights=missing, provenance={"source": "timm"})
+    describe(subject, config)
+    if weights == "pretrained" and subject.class_count not in (None, _settings(module).get("num_classes")):
+        subject.provenance["random_head"] = True
+        logging.getLogger("hookrun").warning(
+            "The pretrained %s has no head for %s classes, so its head is RANDOM. "
+            "Load your own with model.checkpoint=.",
+            name,
+            subject.class_count,
+        )
+    return subject
+
+
+def describe(subject: Subject, config: Config) -> None:
+    """Fill in what a timm model declares about itself."""
+    module, settings = subject.module, _settings(subject.module)
+    subject.class_count = getattr(module, "num_classes", None) or None
+    subject.has_logits = subject.class_count is not None
+    subject.has_class_token = declared_class_token(module, default=False)
+    if subject.weights == "pretrained" and subject.class_count == settings.get("num_classes"):
+        subject.output_names = _output_names(settings)
+    subject.intake = Intake("pictures")
+    recipe = _recipe(module, config.model.kwargs)
+    set_preprocessing(subject, config.preprocess, recipe)
+    unusual = settings.get("crop_mode") == "border" or (recipe.size and recipe.size[0] != recipe.size[1])
+    if unusual and len(recipe.mean) == 3 and not config.preprocess.factory and not recipe_keys(config.preprocess):
+        own = {key: settings[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")}
+        own["input_size"] = (3, *as_pair(recipe.size))
+        subject.intake.transform, subject.provenance["preprocessing"] = create_transform(**own), own
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return dict(getattr(module, "pretrained_cfg", None) or {})
+
+
+def _recipe(module: nn.Module, kwargs: Mapping[str, Any]) -> Recipe:
+    settings, usual = _settings(module), Recipe()
+    channels, *size = settings.get("input_size") or (3, 224, 224)
+    size = kwargs.get("img_size") or getattr(getattr(module, "patch_embed", None), "img_size", None) or size
+    fraction = settings.get("crop_pct") or usual.crop_fraction
+    height, width = (math.floor(side / fraction) for side in as_pair(size))
+    recipe = Recipe(
+        resize=(height, width) if settings.get("crop_mode") == "squash" else max(height, width),
+        size=as_pair(size),
+        mean=tuple(settings.get("mean") or usual.mean),
+        std=tuple(settings.get("std") or usual.std),
+        interpolation=settings.get("interpolation") or "bicubic",
+        crop_fraction=fraction,
+    )
+    return recipe.in_grey() if kwargs.get("in_chans", getattr(module, "in_chans", channels)) == 1 else recipe
+
+
+def _output_names(settings: dict[str, Any]) -> list[str] | None:
+    if isinstance(settings.get("label_names"), list):
+        return list(settings["label_names"])
+    # timm infers the label set from the number of classes alone, so the tag must say ImageNet too.
+    subset = infer_imagenet_subset(settings)
+    if subset is None or not any(mark in (settings.get("tag") or "") for mark in ("in1k", "in12k", "in21k", "in22k")):
+        return None
+    return [description.partition(",")[0] for description in ImageNetInfo(subset).label_descriptions()]
+
+
+def _published(name: str) -> dict[str, Any]:
+    """Where the weights of `name` are published."""
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        raise BadInput(f"There is no model {name!r} among the presets or in timm.{_other_names(name)}")
+    tagged = list_pretrained(f"{architecture}.*")
+    try:
+        published = get_pretrained_cfg(name)
+    except RuntimeError:
+        hint = did_you_mean(name, tagged) or f" Use model={architecture}."
+        raise BadInput(f"timm's {architecture} has no weights tagged {tag!r}.{hint}") from None
+    return dataclasses.asdict(published) if published else {}
+
+
+def _other_names(name: str) -> str:
+    import torchvision.models
+
+    if name in torchvision.models.list_models():
+        return f" torchvision has it: model=torchvision model.name={name}"
+    if "/" in name:
+        return f" For a transformers model, use model=hf model.name={name}"
+    files = (resources.files("hookrun.configs") / "model").iterdir()
+    options = [file.name.removesuffix(".yaml") for file in files]
+    return did_you_mean(name.partition(".")[0], sorted({*options, *timm.list_models()} - {name}))
+
+
+def _fetch(published: Mapping[str, Any], seconds: float) -> Path:
+    if published.get("hf_hub_id"):
+        repo, _, revision = published["hf_hub_id"].partition("@")
+        named = published.get("hf_hub_filename") or "pytorch_model.bin"
+        safe = named.replace("pytorch_model.bin", "model.safetensors").replace(".bin", ".safetensors")
+        return downloads.hub_file(repo, list(dict.fromkeys([safe, named])), seconds, revision or None)
+    if published.get("url"):
+        return downloads.url_file(published["url"], seconds)
+    raise downloads.Unavailable("timm publishes none for it")
+
+
+def _described_elsewhere(model: ModelConfig, name: str) -> tuple[str, tuple[Path | None, str]]:
+    """For `hf-hub:REPO` and `local-dir:FOLDER`: the local name to build from, and what `fetch_weights` gives."""
+    scheme, _, place = name.partition(":")
+    if scheme.replace("_", "-") != "hf-hub":
+        return name, fetch_weights(model, lambda: Path(place))
+    repo, _, revision = place.partition("@")
+    seconds = downloads.patience(model)
+    try:
+        folder = downloads.hub_file(repo, ["config.json"], seconds, revision or None).parent
+    except downloads.Unavailable as reason:
+        raise BadInput(f"The description of {name} cannot be had: {reason}. Check the name.") from reason
+    file, missing = fetch_weights(model, lambda: downloads.hub_file(repo, _WEIGHT_FILES, seconds, revision or None))
+    return f"local-dir:{file.parent if file else folder}", (file, missing)

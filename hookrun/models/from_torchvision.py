@@ -1,0 +1,74 @@
+"""torchvision's models: classification, segmentation, detection, video and optical flow."""
+
+import inspect
+from typing import Any
+
+from torchvision import models
+
+from hookrun.errors import BadInput, did_you_mean
+from hookrun.models import downloads
+from hookrun.models.construction import check_keys, construct, fetch_weights, origin
+from hookrun.models.declarations import declared_class_token
+from hookrun.models.preprocessing import Recipe, as_pair, set_preprocessing
+from hookrun.schema import Config
+from hookrun.subject import Intake, Subject
+
+
+def build(config: Config) -> Subject:
+    model = config.model
+    check_keys(model, "torchvision", reads=("name",))
+    name, _, tag = str(model.name).partition(".")
+    if name.lower() not in models.list_models():
+        raise BadInput(f"torchvision has no model {name!r}.{did_you_mean(name.lower(), models.list_models())}")
+    builder, kwargs = models.get_model_builder(name), dict(model.kwargs)
+    if "pretrained" in kwargs or kwargs.get("weights", "") is None:
+        raise BadInput("Choose between published and random weights with model.pretrained=, not in model.kwargs.")
+    published = _published(name, kwargs.pop("weights", tag) or "DEFAULT")
+    file, missing = fetch_weights(model, lambda: downloads.url_file(published.url, downloads.patience(model)))
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        kwargs.setdefault("weights_backbone", None)  # its default downloads ImageNet's, even with weights=None
+    module = construct(config, name, lambda: builder(weights=published if file else None, **kwargs))
+
+    task = builder.__module__.split(".")[2]
+    categories = published.meta.get("categories")
+    recipe = _recipe(published.transforms(), task)
+    if recipe and "image_size" in kwargs:
+        recipe = recipe.cropped_to(as_pair(kwargs["image_size"]))
+    subject = Subject(
+        module,
+        name,
+        origin(model, pretrained=file is not None),
+        has_logits=task not in ("detection", "optical_flow"),
+        has_class_token=declared_class_token(module, default=False),
+        output_names=list(categories) if file and categories else None,
+        provenance={"source": "torchvision", "published": str(published)},
+        intake=Intake("pictures" if recipe else "arrays"),
+        class_count=kwargs.get("num_classes") or len(categories or ()) or None,
+        missing_weights=missing,
+    )
+    set_preprocessing(subject, config.preprocess, recipe)
+    return subject
+
+
+def _published(name: str, tag: str) -> Any:
+    choices = models.get_model_weights(name).__members__
+    tag = str(tag).rpartition(".")[2]
+    if tag.upper() not in choices:
+        raise BadInput(f"torchvision's {name} has no weights {tag!r}. It has {', '.join(choices)}.")
+    return choices[tag.upper()]
+
+
+def _recipe(preset: Any, task: str) -> Recipe | None:
+    if task in ("video", "optical_flow"):
+        return None
+    if task == "detection":  # the model scales and normalises its pictures itself
+        return Recipe(resize=None, size=None, mean=(0.0,) * 3, std=(1.0,) * 3, crop_fraction=1.0)
+    resize, size = preset.resize_size[0], getattr(preset, "crop_size", None)
+    return Recipe(
+        resize=resize,
+        size=as_pair(size) if size else None,
+        mean=tuple(preset.mean),
+        std=tuple(preset.std),
+        interpolation=preset.interpolation.value,
+        crop_fraction=size[0] / resize if size else 1.0,
+    )

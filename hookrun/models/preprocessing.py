@@ -1,0 +1,174 @@
+"""From a picture to a model's input, with the very pixels that torchvision's and timm's transforms give."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hookrun.errors import BadInput, did_you_mean
+from hookrun.schema import PreprocessConfig
+from hookrun.subject import MAX_PIXELS, Subject
+from hookrun.usercode import blame, load_function
+
+Pair = tuple[int, int]  # height, width
+
+INTERPOLATIONS = {method.name.lower(): method for method in Image.Resampling}
+MAX_SIDE = 10_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Scale, crop the centre, normalise. The defaults are ImageNet's usual ones."""
+
+    resize: int | Pair | None = 256  # the shorter side, or both sides
+    size: Pair | None = (224, 224)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # a single value makes the picture grey
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    interpolation: str = "bilinear"
+    crop_fraction: float = 0.875  # how `resize` follows a `size` that the user chose
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        mode = "L" if len(self.mean) == 1 else "RGB"
+        image = self._crop(self._scale(image if image.mode == mode else image.convert(mode)))
+        # NumPy, in place: torch would start a thread team in each worker. The arithmetic is torchvision's.
+        pixels = np.empty((len(self.mean), image.height, image.width), np.float32)
+        for plane, band, mean, std in zip(pixels, image.split(), self.mean, self.std, strict=True):
+            np.divide(np.asarray(band), np.float32(255), out=plane)
+            plane -= np.float32(mean)
+            plane /= np.float32(std)
+        return torch.from_numpy(pixels)
+
+    def _scale(self, image: Image.Image) -> Image.Image:
+        if self.resize is None:
+            return image
+        if isinstance(self.resize, int):
+            longer = int(self.resize * max(image.size) / min(image.size))
+            height, width = (longer, self.resize) if image.width <= image.height else (self.resize, longer)
+        else:
+            height, width = self.resize
+        if height * width > MAX_PIXELS:
+            raise ValueError(f"at {image.width} x {image.height} it is too narrow to scale to {self.resize} pixels")
+        return image.resize((width, height), INTERPOLATIONS[self.interpolation])
+
+    def _crop(self, image: Image.Image) -> Image.Image:
+        if self.size is None:
+            return image
+        height, width = self.size
+        left, top = _margin(image.width, width), _margin(image.height, height)
+        return image.crop((left, top, left + width, top + height))
+
+    def to_picture(self, pixels: Tensor) -> Tensor:
+        """Undo the normalisation: (3, H, W) in 0..1."""
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return (pixels.detach().float().cpu() * std + mean).clamp(0, 1).expand(3, -1, -1)
+
+    def in_grey(self) -> "Recipe":
+        return replace(self, mean=(float(np.mean(self.mean)),), std=(float(np.mean(self.std)),))
+
+    def cropped_to(self, size: Pair) -> "Recipe":
+        height, width = (math.floor(side / self.crop_fraction + 1e-9) for side in size)
+        return replace(
+            self, size=size, resize=(height, width) if isinstance(self.resize, tuple) else max(height, width)
+        )
+
+    def overridden(self, keys: PreprocessConfig) -> "Recipe":
+        recipe = self if keys.size is None else self.cropped_to(as_pair(_sides(keys.size, "size")))
+        if keys.resize is not None:
+            resize = _sides(keys.resize, "resize")
+            recipe = replace(recipe, resize=resize)
+            if recipe.size and min(as_pair(resize)) < min(recipe.size):
+                raise BadInput(
+                    f"preprocess.resize={keys.resize} is less than the crop of {recipe.size[0]} x {recipe.size[1]}, "
+                    "which would be filled up with black. Lower preprocess.size too."
+                )
+        if keys.mean is not None:
+            recipe = replace(recipe, mean=_per_channel(keys.mean, "mean", len(self.mean)))
+        if keys.std is not None:
+            recipe = replace(recipe, std=_per_channel(keys.std, "std", len(self.mean)))
+            if min(recipe.std) <= 0:
+                raise BadInput(f"preprocess.std={keys.std} must be positive.")
+        if keys.interpolation is not None:
+            if keys.interpolation not in INTERPOLATIONS:
+                hint = did_you_mean(keys.interpolation, INTERPOLATIONS) or f" Use {', '.join(INTERPOLATIONS)}."
+                raise BadInput(f"preprocess.interpolation={keys.interpolation} is not known.{hint}")
+            recipe = replace(recipe, interpolation=keys.interpolation)
+        return recipe
+
+
+def recipe_keys(keys: PreprocessConfig) -> list[str]:
+    """The keys that the user set, other than the factory."""
+    return [f"preprocess.{key}" for key, value in vars(keys).items() if value is not None and key != "factory"]
+
+
+def set_preprocessing(subject: Subject, keys: PreprocessConfig, own: Recipe | None) -> None:
+    """Give `subject` the user's transform, or else its `own` recipe (None if it takes no pictures) as overridden."""
+    changed = recipe_keys(keys)
+    if changed and keys.factory:
+        raise BadInput(f"preprocess.factory replaces all preprocessing, so {changed[0]} has no effect. Remove one.")
+    if changed and own is None:
+        raise BadInput(f"{changed[0]} is for pictures, which {subject.name} does not take. Remove it.")
+    if own is not None:
+        recipe = own.overridden(keys)
+        shape = (len(recipe.mean), *(recipe.size or as_pair(recipe.resize or 224)))
+        subject.intake.transform, subject.picture = recipe, recipe.to_picture
+        subject.intake.synthesize = lambda generator: torch.randn(shape, generator=generator)
+        subject.provenance["preprocessing"] = {
+            key: value for key, value in asdict(recipe).items() if key != "crop_fraction"
+        }
+    if keys.factory:
+        _use_factory(subject, keys.factory)
+
+
+def _use_factory(subject: Subject, spec: str) -> None:
+    made: Callable[..., Any] = load_function(spec, "preprocess.factory")
+    try:
+        inspect.signature(made).bind()
+    except (TypeError, ValueError):
+        pass  # it wants an argument, so it is the transform itself
+    else:
+        with blame(f"preprocess.factory={spec}"):
+            made = made()
+    if not callable(made):
+        raise BadInput(f"preprocess.factory={spec} returned {type(made).__name__}, not a transform or a tokenizer.")
+    subject.provenance["preprocessing"] = {"factory": spec}
+    if hasattr(made, "convert_ids_to_tokens"):
+        subject.intake.takes, subject.intake.tokenizer = "text", made
+        return
+    subject.intake.transform, subject.intake.transform_is_users = made, True
+    subject.intake.tokenizer, subject.intake.notice, subject.picture = None, "", _stretch
+
+
+def as_pair(sides: Any) -> Pair:
+    return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
+
+
+def _stretch(pixels: Tensor) -> Tensor:
+    """The best guess at a picture whose normalisation is not known."""
+    pixels = pixels.detach().float().cpu()
+    pixels = pixels if len(pixels) == 3 else pixels.mean(0).expand(3, -1, -1)
+    return (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp_min(1e-12)
+
+
+def _margin(side: int, kept: int) -> int:
+    """torchvision's rounding: half to even when it crops, down when it pads."""
+    return round((side - kept) / 2) if side >= kept else -((kept - side) // 2)
+
+
+def _sides(value: Any, key: str) -> int | Pair:
+    sides = list(value) if isinstance(value, list | tuple) else [value]
+    if len(sides) not in (1, 2) or not all(type(side) is int and 0 < side <= MAX_SIDE for side in sides):
+        raise BadInput(f"preprocess.{key}={value} must be a whole number from 1 to {MAX_SIDE:,}, or [height,width].")
+    return (sides[0], sides[1]) if len(sides) == 2 else int(sides[0])
+
+
+def _per_channel(value: Any, key: str, channels: int) -> tuple[float, ...]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if len(values) not in (1, channels) or not all(type(v) in (int, float) and math.isfinite(v) for v in values):
+        raise BadInput(f"preprocess.{key}={value} must be one number, or one for each of the {channels} channel(s).")
+    return tuple(map(float, values * (channels // len(values))))
