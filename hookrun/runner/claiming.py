@@ -1,0 +1,115 @@
+"""Taking up the unfinished work on an output: only that of the same job, and not while another process has it."""
+
+import shutil
+import time
+from collections.abc import Sequence
+
+from hookrun.errors import BadInput
+from hookrun.runner.plan import Origin, Plan
+from hookrun.runner.sameness import follow_mended_data, origins_differ, work_differs
+from hookrun.store.locks import Holder
+from hookrun.store.work import Work
+
+WHOLE_JOB, TASK = "job", "task"
+
+_ORPHAN_SECONDS = 30
+_FREE_TO_CHANGE = ("dataset.on_error",)
+
+
+def shard_role(shard: int, shards: int) -> str:
+    return f"shard {shard} of {shards}"
+
+
+def refuse_rivals(work: Work, role: str) -> None:
+    """Raises if another process is at work that `role` would disturb. Workers whose launcher died are stopped."""
+    deadline = time.monotonic() + _ORPHAN_SECONDS
+    while work.locks.path.exists():
+        with work.locks.gate():
+            others = work.locks.others()
+            orphans = all(other.role == TASK and other.is_here for other in others)
+            if orphans:
+                for ticket in work.path.glob("launch-*"):
+                    shutil.rmtree(ticket, ignore_errors=True)
+        if not (others and orphans and time.monotonic() < deadline):
+            return _refuse(work, [other for other in others if _clashes(role, other.role)])
+        time.sleep(0.2)
+
+
+def _clashes(role: str, other: str) -> bool:
+    is_sibling = role.startswith("shard") and other != role and other.split()[2:] == role.split()[2:]
+    return not is_sibling
+
+
+def _refuse(work: Work, rivals: Sequence[Holder]) -> None:
+    if rivals:
+        rival = min(rivals, key=lambda holder: holder.role)
+        doing = f", {rival.role}" if rival.role.startswith("shard") else ""
+        raise BadInput(
+            f"Another hookrun (process {rival.pid} on {rival.host}{doing}) is writing {work.output}. "
+            "Wait for it or stop it, or choose another output=."
+        )
+
+
+def claim(work: Work, plan: Plan, role: str, overwrite: bool) -> None:
+    """Hold `role` on the work, with every segment in it known to be this job's."""
+    folders = [work.folder(planned.name) for planned in plan.passes]
+    while True:
+        refuse_rivals(work, role)
+        # Reading the finished samples takes long, so it is done outside the gate, and again if the job changed.
+        saved = work.load_job()
+        difference = _difference(work, plan, saved) if saved is not None else None
+        with work.locks.gate():
+            if work.load_job() != saved:
+                continue
+            others = work.locks.others()
+            _refuse(work, [other for other in others if _clashes(role, other.role)])
+            if difference and not others:
+                difference = _reconcile(work, plan, saved or [], difference)
+            if difference and not overwrite:
+                raise BadInput(
+                    f"{work.path} holds unfinished work of another job: {difference}. Undo that to go on with it, "
+                    "choose another output=, or start afresh with overwrite=true."
+                )
+            if difference or saved is None:
+                _refuse(work, others)
+                work.clear()
+                saved = None
+            origins = plan.origins()
+            known = [{**was, **now} for was, now in zip(saved or origins, origins, strict=True)]
+            if known != saved:
+                work.save_job(known)
+            if not work.merging.exists():
+                for folder in folders:
+                    folder.drop_damaged(alone=not others)
+            return work.locks.hold(role)
+
+
+def _difference(work: Work, plan: Plan, saved: list[Origin]) -> str | None:
+    difference = origins_differ(saved, plan.origins(), ignoring=_FREE_TO_CHANGE)
+    for planned in plan.passes:
+        difference = difference or work_differs(planned, work.folder(planned.name))
+    return difference
+
+
+def _reconcile(work: Work, plan: Plan, saved: list[Origin], difference: str) -> str | None:
+    """Settles the differences that make no finished row wrong, and returns any other."""
+    if not work.holds_results():
+        work.clear()
+        saved[:] = plan.origins()
+        work.save_job(saved)
+        return None
+    folders = [work.folder(planned.name) for planned in plan.passes]
+    has_other_passes = not work.begun_passes() <= {folder.path for folder in folders}
+    if len(saved) != len(plan.runs) or has_other_passes or work.merging.exists():
+        return difference
+    begun = list(saved)
+    for planned, folder in zip(plan.passes, folders, strict=True):
+        if not folder.indexes():  # such as a pass that failed, and whose model or config has been mended since
+            shutil.rmtree(folder.path, ignore_errors=True)
+            for index, origin in planned.origins.items():
+                begun[index] = origin
+    remaining = _difference(work, plan, begun) if begun != saved else difference
+    only_data = not origins_differ(begun, plan.origins(), ignoring=(*_FREE_TO_CHANGE, "data"))
+    if remaining and only_data and work.met_unreadable.exists() and not plan.failures:
+        return None if follow_mended_data(plan, folders) else remaining
+    return remaining

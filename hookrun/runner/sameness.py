@@ -1,0 +1,121 @@
+"""Whether what is on the disk came from the same job, and if not, what differs."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from hookrun.errors import BadInput, UnreadableSample
+from hookrun.runner.plan import Origin, Plan, PlannedPass
+from hookrun.store import RunResults, open_results
+from hookrun.store.disk import to_json
+from hookrun.store.segments import Identity
+from hookrun.store.skeleton import clean
+from hookrun.store.work import PassFolder
+
+log = logging.getLogger("hookrun")
+
+_DIGESTS = {
+    "weights": "the model's weights differ",
+    "target": "the target function differs",
+    "data": "the data differs: samples were added, removed, renamed or changed",
+}
+_ROWS_AT_ONCE = 4096
+
+
+def origins_differ(old: Sequence[Origin], new: Sequence[Origin], ignoring: Iterable[str] = ()) -> str | None:
+    """The first difference, as a clause. What is known of only one side does not count."""
+    if len(old) != len(new):
+        return f"it has {len(old)} run{'s' * (len(old) != 1)}, and this job has {len(new)}"
+    for index, (was, now) in enumerate(zip(old, new, strict=True)):
+        where = f" in run {index}" if len(new) > 1 else ""
+        for key, value in now["config"].items():
+            if key not in ignoring and to_json(before := was["config"].get(key, value)) != to_json(value):
+                return f"{key} was {_shown(key, before)} and is now {_shown(key, value)}{where}"
+        for key, clause in _DIGESTS.items():
+            if key not in ignoring and key in was and key in now and was[key] != now[key]:
+                return clause + where
+    return None
+
+
+def _shown(key: str, value: object) -> str:
+    return to_json(list(value) if key == "hook" and isinstance(value, dict) else value).replace('"', "")[:120]
+
+
+def file_differs(output: Path, origins: Sequence[Origin], passes: Sequence[PlannedPass] = ()) -> str | None:
+    """Why a finished file is not this job's. The samples of `passes` are read and compared too."""
+    try:
+        with open_results(output) as results:
+            difference = origins_differ([run.provenance["job"] for run in results.runs], origins)
+            for planned in passes:
+                difference = difference or _samples_differ(
+                    planned, _stored_samples(results.runs[planned.runs[0].index])
+                )
+            return difference
+    except (BadInput, KeyError, TypeError, AttributeError):
+        return "it is not a results file that this hookrun can read"
+
+
+def work_differs(planned: PlannedPass, folder: PassFolder) -> str | None:
+    """Whether a sample has changed since its rows were computed."""
+    finished = (pair for s in folder.segments() for pair in zip(s.indices, s.identities(), strict=True))
+    return _samples_differ(planned, finished)
+
+
+def follow_mended_data(plan: Plan, folders: Sequence[PassFolder]) -> bool:
+    """Renumber the finished samples after the user mended or removed one. False if the data has none of them."""
+    places = []
+    for planned in plan.passes:
+        found = ((_identify(planned, index), index) for index in range(planned.samples))
+        places.append({(now[0], now[2]): (index, now) for now, index in found if now is not None})
+    finished = (
+        (name, digest) in place
+        for place, folder in zip(places, folders, strict=True)
+        for segment in folder.segments()
+        for name, _, digest in segment.identities()
+    )
+    if not any(finished):
+        return False
+    dropped = 0
+    for place, folder in zip(places, folders, strict=True):
+        for segment in folder.segments():
+            matches = [(was, place.get((was[0], was[2]))) for was in segment.identities()]
+            indices = {now[0]: None for was, now in matches if now is not None and _is_same(was, now[1])}
+            if indices and len(indices) == len(matches):
+                segment.indices, segment.unreadable = list(indices), {}
+                segment.save()
+            else:
+                dropped += len(matches)
+                segment.delete()
+    again = f", but for {dropped:,} samples that changed or lay beside one that did" if dropped else ""
+    log.warning("The data has changed since the stop at an unreadable sample. The work so far is kept%s.", again)
+    return True
+
+
+def _stored_samples(run: RunResults) -> Iterator[tuple[int, Identity]]:
+    samples = run.samples
+    indices = (index for index in range(len(samples.id) + len(run.unreadable)) if index not in run.unreadable)
+    for start in range(0, len(samples.id), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        ids = samples.id[rows]
+        labels = samples.label[rows].tolist() if "label" in samples else [None] * len(ids)
+        for name, label, digest in zip(ids, labels, samples.digest[rows], strict=True):
+            yield next(indices), (name, label if label == label else None, digest)  # NaN where it had no label
+
+
+def _samples_differ(planned: PlannedPass, finished: Iterable[tuple[int, Identity]]) -> str | None:
+    for index, was in finished:
+        now = _identify(planned, index)
+        if now is None or not _is_same(was, now):
+            return f"the data differs: the sample {was[0]!r} has changed"
+    return None
+
+
+def _identify(planned: PlannedPass, index: int) -> Identity | None:
+    try:
+        return planned.built.samples.identify(index) if index < planned.samples else None
+    except UnreadableSample:
+        return None
+
+
+def _is_same(was: Identity, now: Identity) -> bool:
+    return clean(was[0]) == clean(now[0]) and was[1] in (None, now[1]) and was[2] == now[2]

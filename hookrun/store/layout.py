@@ -1,0 +1,164 @@
+"""The final shape and type of each array of a pass, found from its segments' indexes."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hookrun.records import SEQUENCE_AXES, Findings, Key
+from hookrun.store.segments import TEXT, Block, Segment, add_findings
+from hookrun.store.work import PassFolder
+from hookrun.store.writer import is_compressed
+from hookrun.verdicts import Tally
+
+_MASK = Key("", 0, "mask", "samples")
+_PADDING_BYTES = 16 << 20
+
+
+@dataclass
+class ArrayLayout:
+    dtype: np.dtype[Any]
+    shape: list[int]  # of a row
+    smallest: list[int]  # each axis's least real size
+    axes: list[str]
+    attrs: dict[str, Any]
+    compressed: bool
+    tally: Tally = field(default_factory=Tally)
+    presence: int = 0  # a hash of the samples that it exists for
+    last_sample: int = 0
+    rows: int = 0
+    partial: bool = False
+    written_bytes: int = 0  # by h5py, where the rest is copied in raw
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.str == TEXT
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def widen(self, block: Block, indices: list[int]) -> None:
+        rank = max(len(self.shape), len(block.shape))
+        if len(block.shape) > len(self.shape):
+            self.axes = block.axes
+        smallest = np.min(block.sizes, axis=0).tolist() if block.sizes else block.shape
+        self.shape = list(map(max, _ranked(self.shape, rank), _ranked(block.shape, rank)))
+        self.smallest = list(map(min, _ranked(self.smallest, rank), _ranked(smallest, rank)))
+        self.dtype = np.result_type(self.dtype, block.dtype)
+        self.tally.fired += block.count
+        self.tally.nonzero |= block.nonzero
+        self.tally.not_finite += block.not_finite
+        self.presence = zlib.crc32(np.array(indices, np.int64).tobytes(), self.presence)
+        self.last_sample = max(self.last_sample, *indices)
+
+    def matches(self, block: Block) -> bool:
+        """Whether the block's bytes are the final ones."""
+        return block.values is None and block.dtype == self.dtype.str and block.shape == self.shape
+
+    def fit(self, block: Block | None, rows: NDArray[np.int64], data: BinaryIO) -> Iterator[tuple[Any, NDArray[Any]]]:
+        """A few rows at a time in their final form: padded, or blank where there is no block."""
+        values = None if block is None else block.read(data)
+        blank = "" if self.is_text else np.nan if values is None and self.partial else 0
+        step = max(1, _PADDING_BYTES // (self.row_bytes + 1))
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            fitted = np.full((len(some), *self.shape), blank, self.dtype)
+            if values is not None:
+                shape = _ranked(list(values.shape[1:]), len(self.shape))
+                fitted[(..., *map(slice, shape))] = values[start : start + step].reshape(len(some), *shape)
+            yield some, fitted
+
+    def real_sizes(self, block: Block | None, count: int) -> NDArray[np.int64]:
+        rank = len(self.shape)
+        if block is None:
+            return np.zeros((count, rank), np.int64)
+        return np.array([_ranked(size, rank) for size in block.sizes or [block.shape] * count], np.int64)
+
+
+class PassLayout:
+    def __init__(self, folder: PassFolder) -> None:
+        self.folder, self.record = folder, folder.load_record()
+        self.arrays: dict[Key, ArrayLayout] = {}
+        self.findings: Findings = {}
+        add_findings(self.findings, self.record.findings)
+        stored = np.zeros(self.record.samples, bool)
+        unreadable: dict[int, tuple[str, str]] = {}
+        for segment in folder.segments():
+            stored[segment.indices] = True
+            unreadable.update(segment.unreadable)
+            add_findings(self.findings, segment.findings)
+            for key, blocks in segment.blocks.items():
+                for block in blocks:
+                    self._add(key, block, segment.indices[block.start : block.start + block.count])
+        self.unreadable = {index: unreadable[index] for index in sorted(unreadable) if not stored[index]}
+        self.rows = int(stored.sum())
+        self._left_out = np.array(list(self.unreadable), np.int64)
+        for key, array in self.arrays.items():
+            self._settle(key, array)
+        # The dry runs' order, which does not depend on which shard finished first.
+        self.arrays = {key: self.arrays[key] for key in (*self.record.row_bytes, *self.arrays) if key in self.arrays}
+
+    def _add(self, key: Key, block: Block, indices: list[int]) -> None:
+        if key not in self.arrays:
+            self.arrays[key] = ArrayLayout(
+                np.dtype(block.dtype),
+                block.shape,
+                block.shape,
+                block.axes,
+                block.attrs,
+                is_compressed(self.record, key),
+            )
+        array = self.arrays[key]
+        array.widen(block, indices)
+        if array.is_text:
+            array.written_bytes += 4 * len(str(block.values).encode())
+        elif array.compressed:
+            array.written_bytes += block.stored_bytes
+
+    def _settle(self, key: Key, array: ArrayLayout) -> None:
+        is_preview = key.group == "previews"
+        array.rows = int(self._rows_of([array.last_sample])[0]) + 1 if is_preview else self.rows
+        array.partial = array.tally.fired < self.rows and not is_preview and not array.is_text
+        if array.partial and array.dtype.kind not in "fc":
+            array.dtype = np.dtype(np.float64)
+        array.axes = [*array.axes, *[""] * len(array.shape)][: len(array.shape)]
+        varying = {axis for axis, low, high in zip(array.axes, array.smallest, array.shape, strict=True) if low < high}
+        masked = _MASK in self.arrays and (key.group == "samples" or varying <= set(SEQUENCE_AXES))
+        array.tally.ragged = bool(varying) and not masked
+        array.compressed &= array.row_bytes > 0 and not array.is_text
+        if array.is_text:
+            array.written_bytes += 48 * array.rows * math.prod(array.shape)  # a pointer and a heap entry each
+        elif array.compressed:
+            growth = array.written_bytes if array.partial else 0
+            array.written_bytes += growth + array.rows * (128 + array.row_bytes // 100)  # the index, and padding
+
+    def _rows_of(self, indices: list[int]) -> NDArray[np.int64]:
+        positions = np.array(indices, np.int64)
+        return np.asarray(positions - np.searchsorted(self._left_out, positions), np.int64)
+
+    def pieces(self, segment: Segment) -> Iterator[tuple[Key, Block | None, NDArray[np.int64]]]:
+        """Each block of a segment with its rows in the file, and None with the rows that an array has nothing for."""
+        rows = self._rows_of(segment.indices)
+        for key, array in self.arrays.items():
+            absent = rows < array.rows
+            for block in segment.blocks.get(key, ()):
+                absent[block.start : block.start + block.count] = False
+                yield key, block, rows[block.start : block.start + block.count]
+            if absent.any():
+                yield key, None, rows[absent]
+
+
+def stretches(rows: NDArray[np.int64]) -> Iterator[tuple[slice, int]]:
+    """Each stretch of consecutive numbers in `rows`, as its slice and its first number."""
+    starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]
+    for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
+        yield slice(start, stop), int(rows[start])
+
+
+def _ranked(shape: list[int], rank: int) -> list[int]:
+    return [1] * (rank - len(shape)) + shape

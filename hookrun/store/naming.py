@@ -1,0 +1,119 @@
+"""Where a run's arrays lie in the file, and what their axes are called."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+from typing import NamedTuple
+
+from hookrun.records import Key, RunRecord
+from hookrun.schema import TENSORS
+from hookrun.store.layout import ArrayLayout, PassLayout
+from hookrun.verdicts import Row, count_calls, report_rows, site_name
+
+# A gradient's bare name leads to the path that its tensor's does.
+_GRADIENT_OF = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
+
+
+class Part(NamedTuple):
+    """One dataset of a pass."""
+
+    key: Key
+    role: str = "values"  # or `shape`, `fired`
+
+    def __str__(self) -> str:
+        return repr((*self.key, self.role))
+
+
+class RunView:
+    """One run's share of a pass."""
+
+    def __init__(self, layout: PassLayout, run: RunRecord) -> None:
+        self._layout, self._run = layout, run
+        self._stored = [key for key in layout.arrays if run.wants(key)]
+        self._findings = {key: list(found) for key, found in layout.findings.items() if not key.variant}
+        self._findings = {key: found for key, found in self._findings.items() if run.wants(key)}
+        for key, found in layout.findings.items():
+            if key.variant and run.wants(key):
+                self._findings.setdefault(key._replace(variant=""), []).extend(found)
+
+    def report(self) -> list[Row]:
+        tallies = {key._replace(variant=""): self._layout.arrays[key].tally for key in self._stored}
+        return report_rows(self._run.index, self._run.layers, self._findings, tallies, self._layout.rows)
+
+    def groups(self) -> Iterator[tuple[tuple[str, ...], dict[str, Part]]]:
+        """The path of each group below the run, with its datasets by name."""
+        calls = count_calls(key for key in (*self._stored, *self._findings) if key.group in ("layers", "attributions"))
+        names: dict[str, list[str]] = {}
+        for name, layer in self._run.layers.items():
+            names.setdefault(layer, []).append(name)
+        known = by_site(self._findings)
+        for (group, layer, call), keys in by_site(self._stored).items():
+            members = self._members(keys, known.get((group, layer, call), []))
+            if not layer:
+                yield (group,), members
+            for name in names.get(layer, ()):
+                yield (group, site_name(name, call, calls.get(layer, 1))), members
+
+    def _members(self, keys: list[Key], known: list[Key]) -> dict[str, Part]:
+        arrays, in_layer = self._layout.arrays, keys[0].group == "layers"
+        named = {key.name.replace("/", "%2F"): key for key in keys}
+        if in_layer:
+            named |= _bare_names(keys, known)
+        members = {name: Part(key) for name, key in named.items()}
+        members |= {f"{name}_shape": Part(key, "shape") for name, key in named.items() if arrays[key].tally.ragged}
+        partial = {name: key for name, key in named.items() if arrays[key].partial}
+        if partial and in_layer:
+            first = partial.get("activation", next(iter(partial.values())))
+            members["fired"] = Part(first, "fired")
+            partial = {name: key for name, key in partial.items() if arrays[key].presence != arrays[first].presence}
+        return members | {f"{name}_fired": Part(key, "fired") for name, key in partial.items()}
+
+
+def by_site(keys: Iterable[Key]) -> dict[tuple[str, str, int], list[Key]]:
+    sites: dict[tuple[str, str, int], list[Key]] = {}
+    for key in keys:
+        sites.setdefault((key.group, key.layer, key.call), []).append(key)
+    return sites
+
+
+def _bare_names(stored: list[Key], known: list[Key]) -> dict[str, Key]:
+    """`activation` for `activation.0`, unless that first path was skipped."""
+    by_name = {key.name: key for key in stored}
+    links = {}
+    for kind in dict.fromkeys(key.kind for key in stored if key.kind not in by_name):
+        path = _first_path(_GRADIENT_OF.get(kind, kind), stored, known) or _first_path(kind, stored, known)
+        if kind + path in by_name:
+            links[kind] = by_name[kind + path]
+    return links
+
+
+def _first_path(kind: str, stored: list[Key], known: list[Key]) -> str:
+    present, foreseen = ([key.path for key in keys if key.kind == kind and key.path] for keys in (stored, known))
+    paths = foreseen if set(present) <= set(foreseen) else present + foreseen
+    if all(part.isdecimal() for path in paths for part in path.split(".")[1:]):
+        paths.sort(key=lambda path: [int(part) for part in path.split(".")[1:]])
+    return paths[0] if paths else ""
+
+
+def name_axes(arrays: Mapping[Key, ArrayLayout]) -> dict[Part, list[tuple[str, int]]]:
+    """Each dataset's axes after the sample's, with their sizes. In a group, one name has one size."""
+    named: dict[Part, list[tuple[str, int]]] = {}
+    for keys in by_site(arrays).values():
+        reserved = {*TENSORS, "sample", "preview", "fired", "class", "output_class", *(key.name for key in keys)}
+        sizes = dict.fromkeys(reserved, -1)
+        for key in sorted(keys, key=lambda key: key.kind != "activation"):
+            array = arrays[key]
+            meanings = [axis.replace("/", "%2F") or f"axis_{number}" for number, axis in enumerate(array.axes, 1)]
+            named[Part(key)] = _claim(zip(meanings, array.shape, strict=True), sizes)
+            if array.tally.ragged:
+                named[Part(key, "shape")] = _claim([("axis", len(array.shape))], sizes)
+            if array.partial:
+                named[Part(key, "fired")] = []
+    return named
+
+
+def _claim(axes: Iterable[tuple[str, int]], sizes: dict[str, int]) -> list[tuple[str, int]]:
+    claimed: dict[str, int] = {}
+    for meaning, size in axes:
+        names = (meaning if number == 1 else f"{meaning}_{number}" for number in count(1))
+        claimed[next(name for name in names if name not in claimed and sizes.setdefault(name, size) == size)] = size
+    return list(claimed.items())

@@ -1,0 +1,223 @@
+"""A segment: a few seconds of results, as a file of raw arrays and an index that commits it."""
+
+import math
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hookrun.records import Chunk, Column, Finding, Findings, Key
+from hookrun.store.disk import load_json, save_json, write_at
+
+TEXT = "|O"
+GZIP_LEVEL = 1  # on floats, higher levels cost time and gain about one percent
+ID, LABEL, DIGEST = (Key("", 0, name, "samples") for name in ("id", "label", "digest"))
+
+Identity = tuple[str, int | None, str]  # a sample's id, label and digest
+
+
+@dataclass
+class Block:
+    """Consecutive rows of one array, all of one shape and type."""
+
+    start: int  # the first row's place among the segment's samples
+    count: int
+    shape: list[int]  # of a row
+    dtype: str
+    axes: list[str]
+    attrs: dict[str, Any]
+    sizes: list[list[int]] | None = None
+    values: list[Any] | None = None  # text and labels lie in the index, which outlives the data file
+    offset: int = 0
+    packed: list[int] | None = None  # the length of each row, where they are compressed
+    checksums: list[int] = field(default_factory=list)
+    nonzero: bool = False
+    not_finite: int = 0
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def stored_bytes(self) -> int:
+        if self.values is not None:
+            return 0
+        return self.count * self.row_bytes if self.packed is None else sum(self.packed)
+
+    def packed_rows(self, data: BinaryIO) -> Iterator[bytes]:
+        data.seek(self.offset)
+        return map(data.read, self.packed or ())
+
+    def read(self, data: BinaryIO) -> NDArray[Any]:
+        if self.values is not None:
+            return np.array(self.values, self.dtype).reshape(self.count, *self.shape)
+        if self.packed is None:
+            data.seek(self.offset)
+            raw = data.read(self.stored_bytes)
+        else:
+            raw = b"".join(_unpack(row, np.dtype(self.dtype).itemsize) for row in self.packed_rows(data))
+        return np.frombuffer(raw, self.dtype).reshape(self.count, *self.shape)
+
+
+@dataclass
+class Segment:
+    path: Path  # of the index
+    indices: list[int] = field(default_factory=list)
+    blocks: dict[Key, list[Block]] = field(default_factory=dict)
+    findings: Findings = field(default_factory=dict)
+    unreadable: dict[int, tuple[str, str]] = field(default_factory=dict)
+
+    @property
+    def data_path(self) -> Path:
+        return self.path.with_name(f"{self.path.name.partition('.')[0]}.data")
+
+    @classmethod
+    def load(cls, path: Path) -> "Segment | None":
+        saved = load_json(path)
+        if saved is None:
+            return None
+        blocks = {Key(*key): [Block(**block) for block in found] for key, found in saved["blocks"]}
+        unreadable = {index: (name, reason) for index, (name, reason) in saved["unreadable"]}
+        return cls(path, saved["indices"], blocks, findings_from_json(saved["findings"]), unreadable)
+
+    def save(self) -> None:
+        saved = {
+            "indices": self.indices,
+            "blocks": [(key, [vars(block) for block in found]) for key, found in self.blocks.items()],
+            "findings": list(self.findings.items()),
+            "unreadable": list(self.unreadable.items()),
+        }
+        save_json(self.path, saved, durable=False)
+
+    def delete(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self.data_path.unlink(missing_ok=True)
+
+    def identities(self) -> list[Identity]:
+        columns: dict[Key, list[Any]] = {key: [None] * len(self.indices) for key in (ID, LABEL, DIGEST)}
+        for key, column in columns.items():
+            for block in self.blocks.get(key, ()):
+                column[block.start : block.start + block.count] = block.values or ()
+        return list(zip(columns[ID], columns[LABEL], columns[DIGEST], strict=True))
+
+    def is_intact(self, read_all: bool) -> bool:
+        blocks = [block for found in self.blocks.values() for block in found if block.values is None]
+        try:
+            if self.data_path.stat().st_size != sum(block.stored_bytes for block in blocks):
+                return False
+            with self.data_path.open("rb") as data:
+                return not read_all or all(checksums(block.read(data)) == block.checksums for block in blocks)
+        except (FileNotFoundError, zlib.error):
+            return False
+
+
+class OpenSegment:
+    """A segment that is being written. Until `commit`, nothing counts it."""
+
+    def __init__(self, folder: Path, compressed: Callable[[Key], bool]) -> None:
+        self._name = f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}"
+        self._segment = Segment(folder / self._name)
+        self._data = self._segment.data_path.open("xb", buffering=0)
+        self._compressed = compressed
+        self.size = 0
+
+    def append(self, chunks: Sequence[Chunk]) -> None:
+        """Small chunks cost little when they come together: their rows are joined into one block."""
+        segment = self._segment
+        pieces: dict[Key, list[tuple[int, Column]]] = {}
+        for chunk in chunks:
+            for key, column in chunk.columns.items():
+                if len(column.values):
+                    pieces.setdefault(key, []).append((len(segment.indices), column))
+            segment.indices += chunk.indices
+            segment.unreadable.update(chunk.unreadable)
+            add_findings(segment.findings, chunk.findings)
+        for key, found in pieces.items():
+            segment.blocks.setdefault(key, []).extend(self._write(key, *run) for run in _joinable(found))
+
+    def _write(self, key: Key, start: int, columns: list[Column]) -> Block:
+        first = columns[0]
+        values = np.concatenate([column.values for column in columns]) if columns[1:] else first.values
+        is_text = values.dtype.kind in "OU"
+        dtype = TEXT if is_text else values.dtype.str
+        block = Block(start, len(values), list(values.shape[1:]), dtype, list(first.axes), first.attrs)
+        if first.sizes is not None:
+            block.sizes = [row for column in columns if column.sizes is not None for row in column.sizes.tolist()]
+        if is_text or key == LABEL:
+            block.values = values.tolist()
+            return block
+        rows = as_rows(values)
+        block.offset, block.checksums = self.size, checksums(rows)
+        block.nonzero = bool(rows[0].any() or rows.any())
+        if rows.dtype.kind in "fc":
+            block.not_finite = len(rows) - int(np.isfinite(rows).all(axis=1).sum())
+        data: Any = rows
+        if self._compressed(key):
+            packed = [pack(row) for row in rows]
+            block.packed, data = [len(row) for row in packed], b"".join(packed)
+        write_at(self._data.fileno(), data, self.size)
+        self.size += block.stored_bytes
+        return block
+
+    def commit(self) -> None:
+        self._data.close()
+        segment = self._segment
+        segment.path = segment.path.with_name(f"{self._name}.{len(segment.indices) + len(segment.unreadable)}.index")
+        segment.save()
+
+    def abandon(self) -> None:
+        self._data.close()
+        self._segment.delete()
+
+
+def samples_in(index: Path) -> int:
+    """How many samples a segment accounts for, from its index's name alone."""
+    return int(index.name.split(".")[1])
+
+
+def _joinable(pieces: list[tuple[int, Column]]) -> Iterator[tuple[int, list[Column]]]:
+    """The runs of columns that follow on from each other and have one form, each with its first row."""
+    forms, rows_before = [], 0
+    for start, column in pieces:
+        forms.append((start - rows_before, column.values.shape[1:], column.values.dtype, column.sizes is None))
+        rows_before += len(column.values)
+    for _, numbers in groupby(range(len(pieces)), forms.__getitem__):
+        run = [pieces[number] for number in numbers]
+        yield run[0][0], [column for _, column in run]
+
+
+def as_rows(values: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(values).reshape(len(values), math.prod(values.shape[1:]))
+
+
+def checksums(values: NDArray[Any]) -> list[int]:
+    return [zlib.crc32(row) for row in as_rows(values)]
+
+
+def pack(row: NDArray[Any]) -> bytes:
+    """What HDF5's shuffle and gzip filters make of a row, so that the merge has only to copy it."""
+    return zlib.compress(np.frombuffer(row, np.uint8).reshape(-1, row.itemsize).T.tobytes(), GZIP_LEVEL)
+
+
+def _unpack(packed: bytes, itemsize: int) -> bytes:
+    return np.frombuffer(zlib.decompress(packed), np.uint8).reshape(itemsize, -1).T.tobytes()
+
+
+def findings_from_json(saved: list[Any]) -> Findings:
+    return {Key(*key): [Finding(*finding) for finding in found] for key, found in saved}
+
+
+def add_findings(known: Findings, new: Findings) -> None:
+    """One finding a cause is kept, so that a long run's findings do not grow."""
+    for key, found in new.items():
+        kept = known.setdefault(key, [])
+        for finding in found:
+            if not any((other.cause, other.skips) == (finding.cause, finding.skips) for other in kept):
+                kept.append(finding)

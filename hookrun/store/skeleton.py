@@ -1,0 +1,227 @@
+"""The results file with everything in it but the plain numbers, whose space is set aside at known offsets."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hookrun.records import Key, RunRecord
+from hookrun.store.disk import prove_room, to_json
+from hookrun.store.layout import PassLayout, stretches
+from hookrun.store.naming import Part, RunView, name_axes
+from hookrun.store.segments import DIGEST, GZIP_LEVEL, as_rows, pack
+from hookrun.store.source import FORMAT, FORMAT_VERSION
+from hookrun.verdicts import Row
+
+Offsets = dict[str, tuple[int | None, int | None]]  # by `str(Part)`: of its values, and of its checksums
+Tree = dict[str, Any]  # a group to be: datasets and further trees, by name
+
+_STRING = h5py.string_dtype()
+_ROWS_AT_ONCE = 4096
+
+
+def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
+    views = [[(run, RunView(layout, run)) for run in layout.record.runs] for layout in layouts]
+    report = sorted((row for runs in views for _, view in runs for row in view.report()), key=lambda row: row.run)
+    used = sum(map(_written_bytes, layouts)) + sum(2048 + 4 * len(row.detail + row.fix) for row in report) + (1 << 18)
+    raw = sum(a.rows * a.row_bytes for layout in layouts for a in layout.arrays.values() if not a.compressed)
+    prove_room(path, used, used + raw)
+    with h5py.File(path, "w-", libver=("v108", "v108"), track_order=True, locking=False) as file:
+        maker, runs, offsets = _Maker(file), {}, []
+        for layout, pass_views in zip(layouts, views, strict=True):
+            datasets = _PassDatasets(maker, layout)
+            offsets.append(datasets.offsets())
+            runs |= {run.index: (run, datasets.tree(run, view)) for run, view in pass_views}
+        maker.link(file, {"report": _report(maker, report), "runs": {str(i): runs[i][1] for i in sorted(runs)}})
+        for index, (run, _) in runs.items():
+            file[f"runs/{index}"].attrs["overrides"] = _strings(run.overrides)
+        file.attrs["format"], file.attrs["format_version"] = FORMAT, FORMAT_VERSION
+    return offsets
+
+
+def clean(text: str) -> str:
+    """Text as HDF5 can hold it. A file's name need not be UTF-8, and a prompt may have a NUL in it."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def _strings(texts: Iterable[str]) -> Any:
+    return np.array([clean(str(text)) for text in texts], _STRING)
+
+
+def _written_bytes(layout: PassLayout) -> int:
+    """A generous estimate of what h5py writes for a pass."""
+    record = layout.record
+    arrays = sum(array.written_bytes + 8 * sum(array.shape) + 4096 for array in layout.arrays.values())
+    runs = sum(4096 + 2 * len(run.config + to_json(run.provenance, 1)) for run in record.runs)
+    names = [*(record.class_names or ()), *(record.output_names or ()), *map(str, layout.unreadable.values())]
+    return arrays + runs + 8 * layout.rows + sum(64 + 4 * len(name) for name in names)
+
+
+class _Maker:
+    """Makes datasets that have no name, and links them wherever they belong."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._groups: dict[Any, Any] = {}
+
+    def scale(self, name: str, size: int) -> Any:
+        scale = self._file.create_dataset(None, (size,), np.int64, track_times=False)
+        for start in range(0, size, 16 * _ROWS_AT_ONCE):
+            stop = min(start + 16 * _ROWS_AT_ONCE, size)
+            scale[start:stop] = np.arange(start, stop)
+        scale.make_scale(clean(name))
+        return scale
+
+    def dataset(self, scales: dict[str, Any], dtype: Any, **options: Any) -> Any:
+        shape = tuple(map(len, scales.values()))
+        dataset = self._file.create_dataset(None, shape, dtype, track_times=False, **options)
+        for axis, (name, scale) in zip(dataset.dims, scales.items(), strict=True):
+            axis.attach_scale(scale)
+            axis.label = clean(name)
+        return dataset
+
+    def allocated(self, scales: dict[str, Any], dtype: Any) -> Any:
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        return self.dataset(scales, dtype, dcpl=properties)
+
+    def text(self, value: str) -> Any:
+        return self._file.create_dataset(None, (), _STRING, data=clean(value), track_times=False)
+
+    def table(self, axis: str, columns: dict[str, Any]) -> Tree:
+        scales = {axis: self.scale(axis, len(next(iter(columns.values()))))}
+        return scales | {name: self.dataset(scales, values.dtype, data=values) for name, values in columns.items()}
+
+    def link(self, group: Any, tree: Tree) -> None:
+        """Groups with the same members are one group, which keeps a large sweep small and quick."""
+        for name, member in tree.items():
+            if not isinstance(member, dict):
+                group[clean(name)] = member
+            elif (signature := _signature(member)) in self._groups:
+                group[clean(name)] = self._groups[signature]
+            else:
+                self._groups[signature] = group.create_group(clean(name), track_order=True)
+                self.link(self._groups[signature], member)
+
+
+def _signature(tree: Tree) -> tuple[Any, ...]:
+    return tuple((name, _signature(item) if isinstance(item, dict) else id(item)) for name, item in tree.items())
+
+
+def _report(maker: _Maker, rows: list[Row]) -> Tree:
+    columns = {}
+    for name, kind in Row.__annotations__.items():
+        values = [getattr(row, name) for row in rows]
+        columns[name] = np.array(values, np.int64) if kind is int else _strings(values)
+    return maker.table("row", columns)
+
+
+class _PassDatasets:
+    def __init__(self, maker: _Maker, layout: PassLayout) -> None:
+        self._maker, self._layout = maker, layout
+        self._sample = {"sample": maker.scale("sample", layout.rows)}
+        self._site_scales: dict[tuple[Any, ...], Any] = {}
+        self._scales: dict[Part, dict[str, Any]] = {}
+        self._datasets: dict[Part, Any] = {}
+        self._checksums: dict[Part, Any] = {}
+        for part, axes in name_axes(layout.arrays).items():
+            self._create(part, axes)
+        self._write_text_and_compressed()
+        self._samples_digest = self._digest_samples()
+        record = layout.record
+        self._names: Tree = {}
+        if record.class_names:
+            self._names |= maker.table("class", {"class_names": _strings(record.class_names)})
+        if record.output_names:
+            self._names |= maker.table("output_class", {"output_names": _strings(record.output_names)})
+        self._unreadable: Tree = {}
+        if layout.unreadable:
+            ids, reasons = zip(*layout.unreadable.values(), strict=True)
+            columns = {"index": np.array(list(layout.unreadable)), "id": _strings(ids), "reason": _strings(reasons)}
+            self._unreadable = {"unreadable": maker.table("row", columns)}
+
+    def _scale(self, key: Key, name: str, size: int) -> Any:
+        place = (key.group, key.layer, key.call, name)
+        if place not in self._site_scales:
+            self._site_scales[place] = self._maker.scale(name, size)
+        return self._site_scales[place]
+
+    def _create(self, part: Part, axes: list[tuple[str, int]]) -> None:
+        maker, key, array = self._maker, part.key, self._layout.arrays[part.key]
+        is_preview = key.group == "previews"
+        axes = [("preview", array.rows), *axes] if is_preview else axes
+        self._scales[part] = {name: self._scale(key, name, size) for name, size in axes}
+        scales = ({} if is_preview else self._sample) | self._scales[part]
+        if part.role != "values":
+            dataset = maker.allocated(scales, np.int64 if part.role == "shape" else bool)
+        elif array.is_text:
+            dataset = maker.dataset(scales, _STRING)
+        elif array.compressed:
+            filters = {"shuffle": True, "compression": "gzip", "compression_opts": GZIP_LEVEL}
+            dataset = maker.dataset(scales, array.dtype, chunks=(1, *array.shape), **filters)
+        else:
+            dataset = maker.allocated(scales, array.dtype)
+        if part.role == "values":
+            dataset.attrs.update({name: value for name, value in array.attrs.items() if value is not None})
+        self._datasets[part] = dataset
+        if not is_preview and dataset.dtype.kind != "O":
+            self._checksums[part] = maker.allocated(self._sample, np.uint32)
+
+    def _write_text_and_compressed(self) -> None:
+        layout = self._layout
+        for segment in layout.folder.segments():
+            with segment.data_path.open("rb") as data:
+                for key, block, rows in layout.pieces(segment):
+                    array, dataset = layout.arrays[key], self._datasets[Part(key)]
+                    if array.is_text:
+                        for some, values in array.fit(block, rows, data):
+                            texts = _strings(values.flat).reshape(values.shape)
+                            for part, first in stretches(some):
+                                dataset[first : first + len(texts[part])] = texts[part]
+                    elif array.compressed:
+                        if block is not None and array.matches(block):
+                            chunks = block.packed_rows(data)
+                        else:
+                            chunks = (
+                                pack(row) for _, values in array.fit(block, rows, data) for row in as_rows(values)
+                            )
+                        for row, chunk in zip(rows.tolist(), chunks, strict=True):
+                            dataset.id.write_direct_chunk((row, *[0] * len(array.shape)), chunk)
+
+    def _digest_samples(self) -> str:
+        digests, whole = self._datasets[Part(DIGEST)], hashlib.sha256()
+        for start in range(0, len(digests), _ROWS_AT_ONCE):
+            whole.update(b"".join(digest + b"\n" for digest in digests[start : start + _ROWS_AT_ONCE]))
+        return whole.hexdigest()
+
+    def offsets(self) -> Offsets:
+        def raw_offset(dataset: Any) -> int | None:
+            is_raw = dataset is not None and dataset.dtype.kind != "O" and dataset.size and not dataset.chunks
+            return int(dataset.id.get_offset()) if is_raw else None
+
+        return {str(p): (raw_offset(d), raw_offset(self._checksums.get(p))) for p, d in self._datasets.items()}
+
+    def tree(self, run: RunRecord, view: RunView) -> Tree:
+        provenance = to_json({**run.provenance, "samples_digest": self._samples_digest}, indent=1)
+        tree: Tree = {"config": self._maker.text(run.config), "provenance": self._maker.text(provenance)}
+        tree |= self._sample | {"samples": {}, "layers": {}}
+        checksums: Tree = {}
+        for path, members in view.groups():
+            group = _descend(tree, path)
+            group |= {name: self._datasets[part] for name, part in members.items()}
+            for part in members.values():
+                group |= self._scales[part]
+            if summed := {name: self._checksums[part] for name, part in members.items() if part in self._checksums}:
+                _descend(checksums, path).update(summed)
+        tree["samples"] |= self._names
+        return tree | self._unreadable | {"checksums": checksums}
+
+
+def _descend(tree: Tree, path: Iterable[str]) -> Tree:
+    for name in path:
+        tree = tree.setdefault(name, {})
+    return tree
