@@ -5,12 +5,11 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -120,13 +119,8 @@ class Composer:
             if self._for_hydra(setting):
                 continue
             if setting.prefix == "~":
-                *parents, last = setting.key.split(".")
-                section = reduce(
-                    lambda found, key: found.get(key) if isinstance(found, dict) else None, parents, values
-                )
-                if not isinstance(section, dict) or last not in section:
+                if not keys.remove(values, setting.key):
                     raise BadInput(f"{setting.text}: there is no such key to remove.")
-                del section[last]
             else:
                 if setting.key == "hook":
                     values["hook"] = {}
@@ -155,8 +149,7 @@ class Composer:
         if not needed:
             return values
         try:
-            with hydra_globals():
-                HydraConfig.instance().cfg = composed
+            with hydra_globals(composed):
                 config = OmegaConf.create(needed)
                 OmegaConf.copy_cache(self._clock, config)
                 resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -170,8 +163,7 @@ class Composer:
         if self._default_output is None:
             config = self.hydra_config(settings)
             try:
-                with hydra_globals():
-                    HydraConfig.instance().cfg = config
+                with hydra_globals(config):
                     folder = stem = str(config.hydra.sweep.dir if sweeping else config.hydra.run.dir)
             except OmegaConfBaseException as error:
                 raise BadInput(f"Cannot resolve {error.full_key}: {_describe(error)}") from None

@@ -34,6 +34,16 @@ def assign(values: Values, key: str, value: Any) -> None:
     _merge(values, last, value)
 
 
+def remove(values: Values, key: str) -> bool:
+    """Delete a dotted key, and say whether it was there."""
+    first, dot, rest = key.partition(".")
+    if dot:
+        return isinstance(values.get(first), dict) and remove(values[first], rest)
+    found = key in values
+    values.pop(key, None)
+    return found
+
+
 def _merge(values: Values, name: str, value: Any) -> None:
     if not isinstance(value, dict):
         values[name] = value

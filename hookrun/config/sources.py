@@ -3,7 +3,9 @@
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import resources
 from pathlib import Path
+from typing import Any, cast
 
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -15,9 +17,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
-import hookrun.configs
 from hookrun.config.keys import GROUPS, Values, defaults
 from hookrun.config.userconfig import normalise
 from hookrun.config.yamltext import MAX_BYTES, parse_yaml
@@ -26,7 +27,7 @@ from hookrun.textfiles import read_text
 
 PRIMARY = "_hookrun_"  # includes the two below, so that either may be called `config`
 _BUILT_IN_ROOT, _USER_ROOT = "_built_in_", "_yours_"
-BUILT_IN = Path(hookrun.configs.__file__).parent
+BUILT_IN = Path(str(resources.files("hookrun.configs")))
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -176,11 +177,12 @@ def config_loader(root: Path | Values | None, folders: Sequence[str], chosen: Co
 
 
 @contextmanager
-def hydra_globals() -> Iterator[None]:
-    """Set the process-wide state that Hydra reads, and put back the caller's afterwards."""
+def hydra_globals(config: DictConfig | None = None) -> Iterator[None]:
+    """Set the process-wide state that Hydra reads, and put back the caller's. `${hydra:KEY}` reads `config`."""
     base, current = version.VersionBase.instance(), HydraConfig.instance()
     before = base.version_base, current.cfg
     version.setbase("1.3")
+    current.cfg = cast(Any, config)
     if not OmegaConf.has_resolver("hydra"):
         setup_globals()
     try:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -46,7 +46,7 @@ class Grid:
 
     def unexpanded_runs(self) -> list[Run]:
         """Every run, checked, with a glob of layers left as its patterns. No model is built."""
-        return [self._run(settings, index) for index, settings in enumerate(self._points())]
+        return self._runs(self._points())
 
     def with_globs_expanded(self, runs: list[Run]) -> list[Run]:
         """From the unexpanded runs, one for each layer that the glob matches in that run's model."""
@@ -63,10 +63,17 @@ class Grid:
             [*points[at][:position], argument.setting(matches[at][rank]), *points[at][position + 1 :]]
             for _, rank, at in order
         )
-        return [self._run(settings, index) for index, settings in enumerate(expanded)]
+        return self._runs(expanded)
 
     def _points(self) -> Iterator[tuple[Setting, ...]]:
         return product(*map(_settings, self._arguments))
+
+    def _runs(self, points: Iterable[Sequence[Setting]]) -> list[Run]:
+        runs = [self._run(settings, index) for index, settings in enumerate(points)]
+        for key in JOB_WIDE:
+            if len({getattr(run.config, key) for run in runs}) > 1:
+                raise BadInput(f"{key} must be the same for every run: a sweep is one job, with one file.")
+        return runs
 
     def _run(self, settings: Sequence[Setting], index: int) -> Run:
         try:
