@@ -95,7 +95,7 @@ def prepare(runs: Sequence[Run], supplied: Supplied, keep_models: bool) -> Plan:
 
 
 def config_origin(run: Run) -> Origin:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in asdict(run.config).items():
         is_group = key in ("model", "dataset", "preprocess", "modes")
         flat |= {f"{key}.{name}": item for name, item in value.items()} if is_group else {key: value}

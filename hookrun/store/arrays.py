@@ -56,7 +56,8 @@ class Array:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self._dataset.dtype)
+        dtype: np.dtype[Any] = self._dataset.dtype
+        return dtype
 
     @property
     def nbytes(self) -> int:

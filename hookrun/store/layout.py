@@ -70,7 +70,8 @@ class ArrayLayout:
             fitted = np.full((len(some), *self.shape), blank, self.dtype)
             if values is not None:
                 shape = _ranked(list(values.shape[1:]), len(self.shape))
-                fitted[(..., *map(slice, shape))] = values[start : start + step].reshape(len(some), *shape)
+                corner = tuple(slice(size) for size in (len(some), *shape))
+                fitted[corner] = values[start : start + step].reshape(len(some), *shape)
             yield some, fitted
 
     def real_sizes(self, block: Block | None, count: int) -> NDArray[np.int64]:

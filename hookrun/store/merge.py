@@ -37,7 +37,7 @@ def merge(work: Work, folders: Sequence[PassFolder], overwrite: bool, progress: 
     offsets = load_json(work.path / "offsets.json")
     with work.merging.open("r+b", buffering=0) as file, ThreadPoolExecutor(1) as beside:
         target = file.fileno()
-        freeing, copied, size = beside.submit(int), [], 0
+        freeing, copied, size = beside.submit(lambda: None), [], 0
         for layout, pass_offsets in zip(layouts, offsets, strict=True):
             for segment in layout.folder.segments():
                 if segment.data_path.exists():

@@ -128,6 +128,10 @@ class OpenSegment:
         self._compressed = compressed
         self.size = 0
 
+    @property
+    def samples(self) -> int:
+        return len(self._segment.indices) + len(self._segment.unreadable)
+
     def append(self, chunks: Sequence[Chunk]) -> None:
         """Small chunks cost little when they come together: their rows are joined into one block."""
         segment = self._segment
@@ -169,7 +173,7 @@ class OpenSegment:
     def commit(self) -> None:
         self._data.close()
         segment = self._segment
-        segment.path = segment.path.with_name(f"{self._name}.{len(segment.indices) + len(segment.unreadable)}.index")
+        segment.path = segment.path.with_name(f"{self._name}.{self.samples}.index")
         segment.save()
 
     def abandon(self) -> None:

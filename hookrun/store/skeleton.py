@@ -30,7 +30,8 @@ def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
     raw = sum(a.rows * a.row_bytes for layout in layouts for a in layout.arrays.values() if not a.compressed)
     prove_room(path, used, used + raw)
     with h5py.File(path, "w-", libver=("v108", "v108"), track_order=True, locking=False) as file:
-        maker, runs, offsets = _Maker(file), {}, []
+        maker, offsets = _Maker(file), []
+        runs: dict[int, tuple[RunRecord, Tree]] = {}
         for layout, pass_views in zip(layouts, views, strict=True):
             datasets = _PassDatasets(maker, layout)
             offsets.append(datasets.offsets())

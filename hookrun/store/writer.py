@@ -15,6 +15,7 @@ COMMIT_SECONDS = 2.0  # about the most work that a kill loses
 _GATHER_BYTES = 1 << 20
 _GATHER_CHUNKS = 256
 _QUEUE_BYTES = 32 << 20
+_SEGMENT_SAMPLES = 4096  # an index is held in memory whole
 
 
 def segment_bytes(record: PassRecord) -> int:
@@ -102,7 +103,8 @@ class Writer:
         self._gathered_bytes += size
         if self._gathered_bytes >= _GATHER_BYTES or len(self._gathered) >= _GATHER_CHUNKS:
             self._append(self._segment)
-        if self._segment.size >= self._segment_bytes or time.monotonic() >= self._deadline:
+        is_full = self._segment.size >= self._segment_bytes or self._segment.samples >= _SEGMENT_SAMPLES
+        if is_full or time.monotonic() >= self._deadline:
             self._commit()
         self._receipts.put((len(chunk.indices) + len(chunk.unreadable), size))
         return True
