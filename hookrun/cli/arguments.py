@@ -8,11 +8,13 @@ from hookrun.errors import BadInput, did_you_mean
 
 _USAGE = """hookrun [KEY=VALUE ...]            one run, one results file
        hookrun -m KEY=A,B ...             a sweep: many runs, still one file
-       hookrun layers [KEY=VALUE ...]     the layers, and where a plain hook fails
+       hookrun layers [KEY=VALUE ...]     the layers, and which hooks would fail
        hookrun hooks [KEY=VALUE ...]      the hooks that the model already has
        hookrun show FILE                  a results file's report and contents
        hookrun report FILE [-o PAGE]      one self-contained HTML page
        hookrun verify FILE                recompute some rows, and compare"""
+
+_SUMMARY = "Record activations, gradients and attributions, with no silent hook."
 
 _KEYS = """keys (the default first):
   model        deit_tiny, resnet18, resnet50, swin_tiny, vit_b_16, lstm,
@@ -76,7 +78,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 def _parser(command: str) -> _Parser:
     if command == "run":
         formatter = argparse.RawDescriptionHelpFormatter
-        parser = _Parser("hookrun", _USAGE, hookrun.__doc__, _KEYS, formatter_class=formatter, allow_abbrev=False)
+        parser = _Parser("hookrun", _USAGE, _SUMMARY, _KEYS, formatter_class=formatter, allow_abbrev=False)
         _add_run_flags(parser)
     else:
         parser = _Parser(f"hookrun {command}", description=_DESCRIPTIONS[command], allow_abbrev=False)

@@ -1,5 +1,6 @@
 """Picks the command, and turns however it ends into one message and an exit status."""
 
+import codecs
 import contextlib
 import io
 import logging
@@ -17,7 +18,9 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # A bare C locale claims ASCII, while its file names and terminal are UTF-8.
+            encoding = "utf-8" if codecs.lookup(stream.encoding).name == "ascii" else None
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         with _logging_to_stderr():
             status = _dispatch(list(sys.argv[1:] if argv is None else argv))

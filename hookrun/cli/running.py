@@ -1,6 +1,7 @@
 """The commands that compose a config. Each checks it before anything slow is imported."""
 
 import json
+import re
 import shlex
 import sys
 from argparse import Namespace
@@ -111,7 +112,6 @@ def _chatter_to_stderr() -> redirect_stdout[TextIO]:
 
 
 def _resuming_command(argv: list[str], run: Run) -> str:
-    """The command as typed, with the output that a rerun would otherwise choose anew."""
-    others = [word for word in argv if not word.lstrip("+").startswith("output=")]
-    typed = [word for word in argv if word not in others and "${" not in word and word != "output=null"]
-    return shlex.join(["hookrun", *(argv if typed else [*others, f"output={run.config.output}"])])
+    """The command as typed, but with an interpolated output resolved: a rerun might resolve it to another file."""
+    pinned = (f"output={run.config.output}" if re.match(r"\+*output=(null$|.*\$\{)", word) else word for word in argv)
+    return shlex.join(["hookrun", *pinned])

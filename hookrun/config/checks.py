@@ -57,6 +57,8 @@ def text(value: Any) -> str:
     if type(value) not in (str, int) or value == "" or "\0" in str(value):
         hint = " Put quotes around it: as a number, 1.10 is 1.1." if isinstance(value, float) else ""
         raise Wrong("a name", hint)
+    if re.search("[\ud800-\udfff]", str(value)):
+        raise Wrong("valid UTF-8", " Rename the file, or link to it under another name.")
     return str(value)
 
 

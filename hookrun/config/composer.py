@@ -164,14 +164,9 @@ class Composer:
             config = self.hydra_config(settings)
             try:
                 with hydra_globals(config):
-                    folder = stem = str(config.hydra.sweep.dir if sweeping else config.hydra.run.dir)
+                    folder = str(config.hydra.sweep.dir if sweeping else config.hydra.run.dir)
             except OmegaConfBaseException as error:
                 raise BadInput(f"Cannot resolve {error.full_key}: {_describe(error)}") from None
-            if re.search(r"\d\d-\d\d-\d\d$", stem):  # a second job within the same second gets its own folder
-                count = 1
-                while os.path.exists(folder):
-                    count += 1
-                    folder = f"{stem}_{count}"
             self._default_output = os.path.join(os.path.expanduser(folder), "results.h5")
         return self._default_output
 

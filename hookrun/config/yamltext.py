@@ -1,5 +1,7 @@
 """YAML in and out: bounded, and with names read as they were typed."""
 
+import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,10 +23,14 @@ def parse_yaml(text: str, name: str, package: str = "") -> Values:
     """The keys in `text`. `package` is where they go in the config, and `name` is for messages."""
     if len(text) > MAX_BYTES:
         raise BadInput(f"{name} is larger than {MAX_BYTES:,} bytes, the limit for a config.")
+    # What pasting from a web page brings along: a code fence, and no-break spaces where YAML needs plain ones.
+    text = re.sub(r"\A\s*```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)
+    text = re.sub(r"(?m)(^[ \xa0-]+|: ?\xa0+)", lambda found: found[0].replace("\xa0", " "), text)
     try:
         loader = get_yaml_loader()(text)
         root = loader.get_single_node()
         if root is None:
+            logging.getLogger("hookrun").warning("%s is empty, so it changes nothing.", name)
             return {}
         for count, (key, node, depth) in enumerate(_walk(root, package, 0)):
             if depth > MAX_DEPTH:
@@ -81,9 +87,10 @@ class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[mi
 
 
 def _represent_text(dumper: Any, text: str) -> Any:
-    # OmegaConf reads `1e3` as a float, where PyYAML sees no need for quotes.
-    numeric = text[:1].isdigit() or text[:1] in "+-"
-    return dumper.represent_scalar(_STRING, text, style="'" if numeric else None)
+    # OmegaConf reads `1e3` as a float, where PyYAML sees no need for quotes. In double quotes, a character may be
+    # spelt out for the terminal and still read back the same.
+    style = '"' if not text.isprintable() else "'" if text[:1] in "+-.0123456789" else None
+    return dumper.represent_scalar(_STRING, text, style=style)
 
 
 _Dumper.add_representer(str, _represent_text)

@@ -1,6 +1,7 @@
 """Plain text for a terminal of 80 columns or a log file. Nothing in it is markup, and no name is ever broken."""
 
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 WIDTH = 80
@@ -10,7 +11,12 @@ _GAP = 2
 def printable(text: object) -> str:
     """The text on one line, with each control character spelt out, so that it cannot steer the terminal."""
     shown = str(text)
-    return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+    return shown if shown.isprintable() else "".join(map(_spelt_out, shown))
+
+
+def _spelt_out(character: str) -> str:
+    is_harmless = character.isprintable() or unicodedata.category(character) == "Zs"
+    return character if is_harmless else ascii(character)[1:-1]
 
 
 def printable_lines(text: object) -> str:

@@ -47,9 +47,8 @@ def test_defaults(compose):
     assert re.fullmatch(r"outputs/\d{4}-\d\d-\d\d/\d\d-\d\d-\d\d/results\.h5", config.output)
 
 
-def test_a_second_job_in_one_second_gets_its_own_folder(compose):
-    Path("out/10-20-30").mkdir(parents=True)
-    assert compose("hydra.run.dir=out/10-20-30").output == "out/10-20-30_2/results.h5"
+def test_the_default_output_is_in_hydras_folder(compose):
+    assert compose("hydra.run.dir=out/${seed}").output == "out/0/results.h5"
 
 
 def test_values_are_normalised(compose):

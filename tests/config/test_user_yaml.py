@@ -10,7 +10,7 @@ SECTION = "model:\n  pretrained: false\n"
 FORMS = {
     "plain values": "model: resnet18\nmodel.pretrained: no\nhook: [forward, attention]\n",
     "groups": f"defaults:\n  - model: resnet18\n  - hook: [forward, attention]\n{SECTION}",
-    "on config": f"defaults: [config, override model: resnet18, override /hook: [forward, attention], _self_]\n{SECTION}",
+    "on root": f"defaults: [config, override model: resnet18, override /hook: [forward, attention], _self_]\n{SECTION}",
     "header": f"# @package _global_\ndefaults: [/model/resnet18]\nhook: [forward, attention]\nmodes:\n{SECTION}",
 }
 
@@ -79,6 +79,11 @@ def test_folders_beside_the_config_are_no_groups(compose, write):
 def test_encodings(compose, write, encoding):
     write("job.yaml", "dataset:\r\n  path: café\r\n", encoding)
     assert compose(name="job").dataset.path == "café"
+
+
+def test_text_pasted_from_a_page(compose, write):
+    write("job.yaml", "```yaml\ndataset:\n\xa0\xa0path:\xa0a\xa0b\n```\n")
+    assert compose(name="job").dataset.path == "a\xa0b"
 
 
 def test_a_runs_yaml_runs_as_it_is(sweep, compose, write, monkeypatch):

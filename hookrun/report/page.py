@@ -1,0 +1,90 @@
+"""`hookrun report`: one HTML file that needs no network, no dataset and no hookrun."""
+
+import base64
+import hashlib
+import os
+from collections import Counter
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+import hookrun
+from hookrun.errors import BadInput, RunFailed
+from hookrun.report.depth import sizes_by_depth
+from hookrun.report.figures import facts, metric_table
+from hookrun.report.gallery import sample_count
+from hookrun.report.summary import by_cause, outcome, run_labels
+from hookrun.report.text import count, printable_lines, some
+from hookrun.report.viewer import viewer_data
+from hookrun.store import Results
+
+_SIGNATURE = b'<meta name="generator" content="hookrun'
+_MOST_RUNS = 500
+_MOST_CHARACTERS = 4000
+
+
+def write_page(results: Results, path: Path, *, overwrite: bool = False) -> None:
+    """Write the page. An earlier page of hookrun's is replaced; any other file only if `overwrite`."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise BadInput(f"Cannot write the page to {path}. Give -o the name of a file, in a folder that exists.")
+    if path.exists() and path.samefile(results.path):
+        raise BadInput(f"{path} is the results file itself. Name another file with -o.")
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        if path.exists() and not overwrite and not _is_page(path):
+            raise BadInput(f"{path} exists, and is not a hookrun page. Name another file with -o, or pass --overwrite.")
+        unfinished.write_text(render_page(results), "utf-8")
+        unfinished.replace(path)
+    except OSError as error:
+        raise RunFailed(f"Cannot write {path}: {error.strerror}. Name another place with -o.") from None
+    finally:
+        if unfinished.exists():
+            unfinished.unlink()
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(1024)
+
+
+def render_page(results: Results) -> str:
+    runs, labels = results.runs[:_MOST_RUNS], run_labels(results.runs)
+    assets = resources.files("hookrun.report") / "assets"
+    script = (assets / "page.js").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(counted=count, some=some, outcome=outcome)
+    environment.globals["facts"] = facts
+    models = [model if isinstance(model := run.provenance.get("model"), dict) else {} for run in runs]
+    series, layers_left_out = sizes_by_depth(runs)
+    metric_names, scores = metric_table(runs)
+    return environment.from_string((assets / "page.html").read_text("utf-8")).render(
+        version=hookrun.__version__,
+        style=Markup((assets / "page.css").read_text("utf-8")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        results=results,
+        models=[model.get("name", results.path.name) for model in models],
+        untrained=[model.get("name") for model in models if model.get("weights") == "random"],
+        runs=runs,
+        labels=labels,
+        shared=[text for text in runs[0].overrides if all(text in run.overrides for run in results.runs)],
+        samples={run.index: sample_count(run) for run in runs},
+        outcomes=Counter(map(outcome, results.rows)),
+        outcomes_by_run={run.index: Counter(map(outcome, run.rows)) for run in runs},
+        groups=by_cause(results.rows),
+        viewer=viewer_data(runs, labels),
+        series=series,
+        layers_left_out=layers_left_out,
+        metric_names=metric_names,
+        scores=scores,
+    )
+
+
+def _as_text(value: Any) -> Any:
+    """Applied to all that the template prints, before it is escaped."""
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return printable_lines(value[:_MOST_CHARACTERS]) + "…" * (len(value) > _MOST_CHARACTERS)
