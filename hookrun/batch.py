@@ -1,6 +1,6 @@
 """Samples, and the batches that they are stacked into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,17 @@ class Sample:
     extras: dict[str, Any] = field(default_factory=dict)  # the rest of the dataset's item, for target functions
     digest: str = ""  # a hash of the sample as it is stored, before preprocessing
     tokens: list[str] | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return trees.tensors((self.args, self.kwargs))
+
+    def picture_size(self) -> tuple[int, ...] | None:
+        """The height and width of the first input, if it has the three axes of a picture."""
+        shape = self.inputs[0].shape if self.mask is None and self.inputs else ()
+        if len(shape) != 3:
+            return None
+        return tuple(shape[:2] if shape[2] <= 4 < shape[0] else shape[1:])
 
     def stacks_with(self, other: "Sample") -> bool:
         """Whether the two can share a batch. Only sequences are padded: padding would change a picture's result."""
@@ -52,9 +63,15 @@ class Batch:
     def inputs(self) -> list[Tensor]:
         return trees.tensors((self.args, self.kwargs))
 
-    def map_inputs(self, change: Any) -> "Batch":
+    def map_inputs(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         args, kwargs = trees.map_tensors(change, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
+
+    def select(self, rows: Tensor) -> "Batch":
+        """These rows, which may repeat, padded as they are here."""
+        labels, mask = (None if tensor is None else tensor[rows] for tensor in (self.labels, self.mask))
+        samples = [self.samples[row] for row in rows.tolist()]
+        return replace(self.map_inputs(lambda tensor: tensor[rows]), samples=samples, labels=labels, mask=mask)
 
 
 def collate(samples: Sequence[Sample]) -> Batch:

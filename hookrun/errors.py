@@ -56,9 +56,7 @@ def did_you_mean(typed: str, known: Iterable[str], count: int = 3) -> str:
 def explain(error: BaseException) -> str:
     """An exception from other people's code on one line, with the user's own file and line where there is one."""
     frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_PACKAGE, "<"))
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith((_PACKAGE, "<"))
     ]
     blamed = [frame for frame in frames if not frame.filename.startswith(_INSTALLED)] or frames
     where = f" (at {blamed[-1].filename}:{blamed[-1].lineno})" if blamed else ""

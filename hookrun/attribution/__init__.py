@@ -1,0 +1,1 @@
+"""Attribution methods and their metrics, as functions of tensors."""

@@ -1,0 +1,66 @@
+"""Class activation maps. A is a layer's activation and G its gradient, both (sample, channel, position)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hookrun.axes import Axes, Rows
+
+
+def gradcam(a: Tensor, g: Tensor, real: Tensor) -> Tensor:
+    """relu(Σc mean(G)·A), Selvaraju et al., 2017."""
+    return (g.sum(2, keepdim=True) / real.sum(2, keepdim=True) * a).sum(1).relu()
+
+
+def gradcam_pp(a: Tensor, g: Tensor, real: Tensor) -> Tensor:
+    """relu(Σc w·A), w = Σ alpha·relu(G), alpha = G² / (2G² + Σ(A)·G³ + 1e-6), Chattopadhay et al., 2018."""
+    alpha = torch.where(g != 0, g**2 / (2 * g**2 + a.sum(2, keepdim=True) * g**3 + 1e-6), 0)
+    return ((alpha * g.relu()).sum(2, keepdim=True) * a).sum(1).relu()
+
+
+def hirescam(a: Tensor, g: Tensor, real: Tensor) -> Tensor:
+    """relu(Σc G·A), Draelos and Carin, 2020."""
+    return (g * a).sum(1).relu()
+
+
+def layercam(a: Tensor, g: Tensor, real: Tensor) -> Tensor:
+    """relu(Σc relu(G)·A), Jiang et al., 2021."""
+    return (g.relu() * a).sum(1).relu()
+
+
+CAMS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    cam.__name__: cam for cam in (gradcam, gradcam_pp, hirescam, layercam)
+}
+LAYER_METHODS = (*CAMS, "grad_x_activation")
+
+
+def has_map_positions(axes: Axes) -> bool:
+    """Whether a CAM can be laid out on these axes. Windows cannot: their order and shift are the model's secret."""
+    return bool(axes.index("height", "token")) and not axes.index("window")
+
+
+def layer_map(method: str, activation: Rows, gradient: Rows, mask: Tensor | None) -> Rows:
+    """A CAM is unscaled and at the layer's own resolution: (sample, height, width), or (sample, token)."""
+    axes = activation.axes
+    a, g = (rows.tensor.float() if rows.tensor.element_size() < 4 else rows.tensor for rows in (activation, gradient))
+    if method == "grad_x_activation":
+        return Rows(a * g, axes, activation.sizes)
+    dims = axes.index("height", "width", "token")
+    shape = [a.shape[dim] - axes.prefix for dim in dims]
+    a, g = (t.movedim(dims, list(range(-len(dims), 0))).reshape(len(t), -1, _count(t, dims)) for t in (a, g))
+    a, g = a[..., axes.prefix :], g[..., axes.prefix :]
+    real = torch.ones_like(a[:, :1])
+    if mask is not None and axes.masked:
+        real = mask[:, None, axes.prefix :]
+    elif activation.sizes is not None:
+        real = torch.arange(a.shape[2], device=a.device) < activation.sizes[:, dims[0] - 1, None, None].to(a.device)
+    return on_grid(CAMS[method](a, g, real), axes.grid or tuple(shape))
+
+
+def on_grid(flat: Tensor, shape: tuple[int, ...]) -> Rows:
+    return Rows.plain(flat.reshape(len(flat), *shape), *(("height", "width") if len(shape) == 2 else ("token",)))
+
+
+def _count(tensor: Tensor, dims: list[int]) -> int:
+    return torch.Size(tensor.shape[dim] for dim in dims).numel()

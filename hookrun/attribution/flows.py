@@ -1,0 +1,42 @@
+"""Maps from the attention of every layer. P is (sample, head, query, key), first layer first."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hookrun.attribution.cams import on_grid
+from hookrun.axes import Rows, last_real
+
+ATTENTION_METHODS = ("rollout", "attention_relevance")
+
+
+def rollout(start: Tensor, maps: Sequence[Tensor]) -> Tensor:
+    """`start` times the product of (mean over heads of P + I), rows normalised. Abnar and Zuidema, 2020."""
+    for p in reversed(maps):
+        step = p.to(start.dtype).mean(1) + torch.eye(p.shape[-1], dtype=start.dtype, device=p.device)
+        start = start @ (step / step.sum(-1, keepdim=True))
+    return start
+
+
+def attention_relevance(start: Tensor, maps: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
+    """`start` times R, where R = I and each layer adds mean(relu(∇P·P)) @ R. Chefer, Gur and Wolf, ICCV 2021."""
+    for p, gradient in zip(reversed(maps), reversed(gradients), strict=True):
+        start = start + start @ (gradient.to(start.dtype) * p).relu().mean(1)
+    return start
+
+
+def attention_map(
+    method: str, maps: Sequence[Rows], gradients: Sequence[Rows], mask: Tensor | None, last: bool
+) -> Rows:
+    """The row of the class token, or with `last` that of the last real token. Only that row is ever computed."""
+    axes, first = maps[0].axes, maps[0].tensor
+    tokens = torch.eye(first.shape[-1], dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
+    tokens = tokens.expand(len(first), -1, -1)
+    start = (last_real(tokens, 1, mask) if last else tokens[:, 0])[:, None]
+    tensors = [rows.tensor for rows in maps]
+    if method == "rollout":
+        row = rollout(start, tensors)
+    else:
+        row = attention_relevance(start, tensors, [rows.tensor for rows in gradients])
+    return on_grid(row[:, 0, axes.prefix :], axes.grid) if axes.grid else on_grid(row[:, 0], first.shape[-1:])

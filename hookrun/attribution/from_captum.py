@@ -1,0 +1,64 @@
+"""Any of captum's methods, named as `captum.ClassName`."""
+
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookrun.attribution.inputs import Scene
+from hookrun.errors import BadInput, HookrunError, did_you_mean, explain
+
+PREFIX = "captum."
+_CONSTRUCTOR_OPTIONS = ("multiply_by_inputs", "eps")
+
+
+def find_method(name: str) -> Any:
+    try:
+        from captum import attr
+    except ImportError:
+        raise BadInput(f"attribution=[{PREFIX}{name}] needs captum: install hookrun's `captum` extra.") from None
+    known = {n: c for n, c in vars(attr).items() if isinstance(c, type) and issubclass(c, attr.Attribution)}
+    if name not in known:
+        raise BadInput(f"captum has no method {name!r}.{did_you_mean(name, known)}")
+    return known[name]
+
+
+def takes_layer(name: str) -> bool:
+    return "layer" in inspect.signature(find_method(name)).parameters
+
+
+class _Target(nn.Module):
+    """Some methods hook a model's layers, so captum is given a module that contains it."""
+
+    def __init__(self, scene: Scene, model: nn.Module) -> None:
+        super().__init__()
+        self.scene, self.model = scene, model
+
+    def forward(self, points: Tensor, owners: Tensor) -> Tensor:
+        return self.scene.target(points, owners)[:, None]
+
+
+def captum_map(name: str, options: dict[str, Any], scene: Scene, model: nn.Module, layer: nn.Module | None) -> Tensor:
+    """Lists among the options become tuples, which captum expects."""
+    options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+    settings = {key: options.pop(key) for key in _CONSTRUCTOR_OPTIONS if key in options}
+    point = scene.point.detach().clone().requires_grad_()
+    if isinstance(options.get("baselines"), int | float):
+        options["baselines"] = torch.full_like(point[:1], options["baselines"])
+    owners = torch.arange(len(point), device=point.device)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+            method = find_method(name)(_Target(scene, model), *([layer] if layer is not None else []), **settings)
+            found = method.attribute(point, target=0, additional_forward_args=(owners,), **options)
+    except (HookrunError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise BadInput(
+            f"{PREFIX}{name} raised {explain(error)}. Its arguments go in attribution_options.{name}."
+        ) from error
+    while isinstance(found, tuple | list):
+        found = found[0]
+    tensor: Tensor = found.detach()
+    return tensor

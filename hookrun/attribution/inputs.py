@@ -1,0 +1,79 @@
+"""Maps in the shape of the input, or for text in that of its embeddings."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookrun.batch import Batch
+
+ONE_PASS_METHODS = ("saliency", "input_x_gradient")
+INPUT_METHODS = (*ONE_PASS_METHODS, "smoothgrad", "integrated_gradients")
+
+
+class Scene(Protocol):
+    """A batch, and the model as a function of its input. `owners` says which sample each point stands in for."""
+
+    batch: Batch
+    point: Tensor
+    seed: int
+    copies: int  # how many copies of the batch to run at once
+
+    def gradient(self, points: Tensor, owners: Tensor) -> Tensor: ...
+    def target(self, points: Tensor, owners: Tensor) -> Tensor: ...
+    def probability(self, points: Tensor, owners: Tensor) -> Tensor: ...
+
+
+def one_pass_map(method: str, point: Tensor, gradient: Tensor) -> Tensor:
+    return gradient.abs() if method == "saliency" else point * gradient
+
+
+def integrated_gradients(scene: Scene, steps: int = 50) -> tuple[Tensor, Tensor]:
+    """From a zero baseline by Gauss-Legendre quadrature (Sundararajan et al., 2017), and the completeness error."""
+    point = scene.point
+    nodes, weights = (point.new_tensor(part) for part in np.polynomial.legendre.leggauss(steps))
+    shape, total = (-1, *[1] * point.ndim), torch.zeros_like(point)
+    for part in parts(scene, steps):
+        gradients = at_copies(scene, scene.gradient, (nodes[part].reshape(shape) + 1) / 2 * point)
+        total += (weights[part].reshape(shape) / 2 * gradients).sum(0)
+    attribution = total * point
+    with torch.no_grad():
+        start, end = (at_copies(scene, scene.target, ends[None])[0] for ends in (torch.zeros_like(point), point))
+    return attribution, attribution.reshape(len(point), -1).sum(1) - (end - start)
+
+
+def smoothgrad(scene: Scene, samples: int = 50, noise: float = 0.15) -> Tensor:
+    """The mean gradient over noisy copies (Smilkov et al., 2017). `noise` is a fraction of each input's range."""
+    point, total = scene.point, torch.zeros_like(scene.point)
+    rows = [
+        row[: len(s.mask)] if s.padding and s.mask is not None else row
+        for s, row in zip(scene.batch.samples, point, strict=True)
+    ]
+    generators = sample_generators(scene, "smoothgrad")
+    for part in parts(scene, samples):
+        noisy = point.repeat(part.stop - part.start, *[1] * point.ndim)
+        for copy in noisy:
+            for index, (row, generator) in enumerate(zip(rows, generators, strict=True)):
+                draw = torch.randn(row.shape, generator=generator).to(row)
+                copy[index, : len(row)] += noise * (row.max() - row.min()) * draw
+        total += at_copies(scene, scene.gradient, noisy).sum(0)
+    return total / samples
+
+
+def sample_generators(scene: Scene, purpose: str) -> list[torch.Generator]:
+    """On the CPU and by sample, so that neither the device nor the batch changes what is drawn."""
+    seeds = (zlib.crc32(f"{purpose} {scene.seed} {s.id}".encode(errors="replace")) for s in scene.batch.samples)
+    return [torch.Generator().manual_seed(seed) for seed in seeds]
+
+
+def parts(scene: Scene, count: int) -> Iterator[slice]:
+    return (slice(start, min(start + scene.copies, count)) for start in range(0, count, scene.copies))
+
+
+def at_copies(scene: Scene, function: Callable[[Tensor, Tensor], Tensor], points: Tensor) -> Tensor:
+    """`function` at points of shape (copy, sample, ...)."""
+    owners = torch.arange(len(scene.point), device=points.device).repeat(len(points))
+    return function(points.flatten(0, 1), owners).unflatten(0, points.shape[:2])

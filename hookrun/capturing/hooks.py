@@ -1,0 +1,142 @@
+"""The hooks that a model already has."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from hookrun.capturing.frames import model_line, running_modules
+from hookrun.capturing.modes import Function, SeeThroughMode
+from hookrun.capturing.repairs import Repairs
+from hookrun.capturing.state import preserved, seeded
+from hookrun.patterns import ROOT
+from hookrun.sites import Layers
+
+_TABLES = {
+    "forward_pre": "_forward_pre_hooks",
+    "forward": "_forward_hooks",
+    "backward_pre": "_backward_pre_hooks",
+    "backward": "_backward_hooks",
+}
+_TENSOR_TABLES = {"tensor": "_backward_hooks", "post_accumulate_grad": "_post_accumulate_grad_hooks"}
+_REGISTRARS = {"register_hook": "tensor", "retain_grad": "retain_grad"}
+
+
+class Hook(NamedTuple):
+    kind: str
+    scope: str  # `module`, `global`, `parameter` or `tensor`
+    owner: str  # the layer or parameter; for a tensor, the layer whose forward added the hook
+    function: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.function} ({self.file}:{self.line})" if self.file else self.function
+
+
+class Installed(NamedTuple):
+    """A hook, and where torch keeps it."""
+
+    hook: Hook
+    table: dict[int, Any]
+    handle: int
+
+
+def find_hooks(model: nn.Module, example_input: Any = None, **keywords: Any) -> list[Hook]:
+    """Every hook on the model's modules and parameters, and every global one.
+
+    With `example_input` (a tensor, a tuple of arguments or a dict of keywords) the model is run once, which also
+    reveals the hooks that it adds during `forward`.
+    """
+    layers = Layers(model)
+    found = [entry.hook for entry in installed_hooks(layers)]
+    if example_input is None:
+        return found
+    kwargs = dict(example_input) if isinstance(example_input, Mapping) else {}
+    args = example_input if isinstance(example_input, tuple) else () if kwargs else (example_input,)
+    made = TensorHooks(layers)
+    device = next(model.parameters(), torch.empty(0)).device
+    with preserved(model), seeded(0, device), warnings.catch_warnings(action="ignore"), torch.enable_grad():
+        with Repairs().applied(layers), made:
+            model(*args, **kwargs, **keywords)
+        added = [entry.hook for entry in installed_hooks(layers) if entry.hook not in found]
+    return found + added + made.seen
+
+
+def installed_hooks(layers: Layers) -> list[Installed]:
+    found = []
+
+    def collect(table: dict[int, Any] | None, kind: str, scope: str, owner: str) -> None:
+        for handle, function in (table or {}).items():
+            hook = Hook(kind, scope, owner, *_identify(function))
+            if not (getattr(function, "__module__", None) or "").startswith("hookrun."):
+                found.append(Installed(hook, table or {}, handle))
+
+    for kind, table in _TABLES.items():
+        full = kind == "backward" and torch_module._global_is_full_backward_hook
+        collect(getattr(torch_module, f"_global{table}"), "full_backward" if full else kind, "global", "every module")
+    for module in layers.model.modules():
+        for kind, table in _TABLES.items():
+            full = kind == "backward" and module._is_full_backward_hook
+            collect(getattr(module, table), "full_backward" if full else kind, "module", layers.name_of(module) or ROOT)
+    for scope, tensors in (("parameter", layers.model.named_parameters()), ("tensor", layers.model.named_buffers())):
+        for name, tensor in tensors:
+            for kind, table in _TENSOR_TABLES.items():
+                collect(getattr(tensor, table, None), kind, scope, name)
+    return found
+
+
+@contextmanager
+def lifted(entry: Installed) -> Iterator[None]:
+    """Take one hook off for a while, and put it back in its place."""
+    before = dict(entry.table)
+    del entry.table[entry.handle]
+    try:
+        yield
+    finally:
+        entry.table.clear()
+        entry.table.update(before)
+
+
+class TensorHooks(SeeThroughMode):
+    """Sees the tensor hooks that are added during a forward pass. Those that are `muted` do nothing."""
+
+    def __init__(self, layers: Layers, muted: Callable[[Hook], bool] = lambda _: False) -> None:
+        super().__init__()
+        self.seen: list[Hook] = []
+        self._layers, self._muted = layers, muted
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name not in _REGISTRARS:
+            return function(*args, **kwargs)
+        tensor: Tensor = args[0]
+        hook = _describe(self._layers, name, [*args, *kwargs.values()][-1])
+        if hook not in self.seen:
+            self.seen.append(hook)
+        if name == "register_hook" and (self._muted(hook) or not tensor.requires_grad):
+            return torch.empty(0, requires_grad=True).register_hook(lambda _: None)
+        return function(*args, **kwargs) if tensor.requires_grad else None
+
+
+def _describe(layers: Layers, registrar: str, function: Any) -> Hook:
+    """Its file and line are those that added it."""
+    owner = next(filter(None, map(layers.name_of, running_modules())), ROOT)
+    file, _, line = model_line().rpartition(":")
+    name = _identify(function)[0] if registrar == "register_hook" else registrar
+    return Hook(_REGISTRARS[registrar], "tensor", owner, name, file, int(line) if line.isdecimal() else 0)
+
+
+def _identify(function: Any) -> tuple[str, str, int]:
+    """The name, file and line of the code behind a hook, through partials and wrappers."""
+    while isinstance(function, functools.partial | torch_module._WrappedHook):
+        function = function.func if isinstance(function, functools.partial) else function.hook
+    function = inspect.unwrap(function)
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return (name, code.co_filename, code.co_firstlineno) if code else (name, "", 0)

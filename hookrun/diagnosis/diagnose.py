@@ -1,0 +1,304 @@
+"""The dry runs in order: does the model run, does each layer fire, where are the samples, does a gradient arrive."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from hookrun import trees
+from hookrun.axes import Layout
+from hookrun.batch import Sample
+from hookrun.capturing.probes import Value
+from hookrun.capturing.recorder import Recorder, Wanted
+from hookrun.capturing.repairs import Repairs
+from hookrun.diagnosis.arrangement import TARGET, Arranged, Arrangement, output_key
+from hookrun.diagnosis.dry import GRADIENT_KINDS, DryRuns, ModelRaised, gradient_key, value_key, value_kind
+from hookrun.diagnosis.gradients import GradientCheck
+from hookrun.diagnosis.meanings import Geometry
+from hookrun.diagnosis.silence import Silence
+from hookrun.diagnosis.watch import Watch, watch
+from hookrun.diagnosis.witness import Witness
+from hookrun.records import Finding, Findings, Key
+from hookrun.schema import TENSORS, Modes
+from hookrun.targets import Readout, Target, find_logits
+
+_NO_GRAD = Finding("no_grad", "modes.no_grad=true turns the graph off.", "modes.no_grad=auto", skips=True)
+_NOT_FLOAT = Finding("not_float", "Integers and booleans have no gradient.", "hook=forward", skips=True)
+_NO_TARGET = Finding("no_target", "The model's output holds no logits to take the target from.", "target=sum", True)
+_NESTED = Finding("nested_tensor", "It is a nested or packed tensor, and is stored padded with zeros.")
+_NESTED_GRADIENT = Finding(
+    "nested_tensor", "The fast path's nested tensors have no gradient.", "modes.fast_path=auto", True
+)
+
+
+@dataclass
+class Question:
+    wanted: Wanted
+    modes: Modes
+    target: Target
+    has_logits: bool | None = None  # as the model's source declares
+    axes: Sequence[str] = ()
+
+
+@dataclass
+class Diagnosis:
+    repairs: Repairs
+    readout: Readout
+    findings: Findings = field(default_factory=dict)  # has every tensor asked for, each layer's in their own order
+    layouts: dict[Key, Layout] = field(default_factory=dict)  # by `value_key`
+    needs_graph: bool = False
+    alone: bool = False  # the samples must be run one at a time
+    runs_alone: bool = True
+    coupled: bool = False
+    random: bool = False
+    data_dependent: bool = False  # a later batch may differ from the dry runs in ways that shapes do not show
+    stop_after: tuple[str, int] | None = None  # the call after which nothing asked for happens
+    returned: list[tuple[str, int]] = field(default_factory=list)  # the calls, in the order in which they end
+    attends: list[str] = field(default_factory=list)  # the layers that call a fused attention kernel themselves
+    picture: tuple[int, ...] | None = None  # the examples' height and width
+    input_shapes: list[Any] = field(default_factory=list)  # the first example's
+    floats: set[Key] = field(default_factory=set)
+    unsteady: set[Key] = field(default_factory=set)  # what some examples give and others do not
+    classes: int | None = None
+    largest_bytes: int = 0  # of any tensor that the model makes, for each sample
+
+    def layout(self, key: Key) -> Layout | None:
+        return self.layouts.get(value_key(key))
+
+
+def diagnose(dry: DryRuns, question: Question) -> Diagnosis:
+    """Raises `ModelRaised` if the model does not run on the examples at all."""
+    return _Examination(dry, question).conclude()
+
+
+class _Examination:
+    def __init__(self, dry: DryRuns, question: Question) -> None:
+        self.dry, self.question, self.modes = dry, question, question.modes
+        self.values_wanted = {layer: {*map(value_kind, kinds)} for layer, kinds in question.wanted.items()}
+        asks_gradient = any(kind in GRADIENT_KINDS for kinds in question.wanted.values() for kind in kinds)
+        self.differentiates = asks_gradient and self.modes.no_grad is not True
+        self.graph = self.differentiates or self.modes.no_grad is False  # as a plain hook's script would run
+        self.repairs = Repairs()
+        self.found: Findings = {}
+        self.samples: list[Sample] = dry.examples[:2]
+
+    def note(self, found: Iterable[tuple[Key, Finding]]) -> None:
+        for key, finding in found:
+            self.found.setdefault(key, []).append(finding)
+
+    def conclude(self) -> Diagnosis:
+        as_it_came, seen = self._get_model_going()
+        witness, by_layer = self._get_layers_firing(as_it_came, seen)
+        readout = Readout(self.question.target, self._logits(seen))
+        geometry = self._geometry(seen)
+        function = readout.values if callable(readout.target) and self.differentiates else None
+        arrangement = Arrangement(self.dry, self.values_wanted, self.repairs, seen, geometry, function)
+        values = arrangement.values()
+        arranged = {key: arrangement.arrange(key, value) for key, value in values.items()}
+        readout.layouts = {key.path: a.layout for key, a in arranged.items() if key.kind == "output" and not key.layer}
+        differentiates = self.differentiates and readout.exists
+        outputs = self._outputs_needed(readout, arranged, values) if differentiates else []
+        taken = {key: each for key, each in arranged.items() if key.layer}
+        for key, each in taken.items():
+            self.note((at, finding) for at in (key, gradient_key(key)) for finding in each.findings)
+            spread = [f for output in outputs for f in output.findings if f.cause in ("samples_coupled", "random")]
+            self.note((gradient_key(key), finding) for finding in spread)
+        deciding = [*taken.values(), *outputs]
+        alone = not arrangement.runs_batched or seen.sorts_ties or any(each.alone for each in deciding)
+        diagnosis = Diagnosis(
+            self.repairs,
+            readout,
+            layouts={key: each.layout for key, each in taken.items()},
+            alone=alone and arrangement.runs_alone,
+            runs_alone=arrangement.runs_alone,
+            coupled=any(each.has("samples_coupled") for each in deciding),
+            random=any(each.has("random") for each in deciding),
+            data_dependent=seen.data_dependent,
+            returned=witness.returned,
+            attends=list(seen.fused),
+            picture=geometry.picture,
+            input_shapes=[tensor.shape for tensor in self.dry.examples[0].inputs],
+            floats={key for key in taken if values[key].tensor.is_floating_point()},
+            unsteady={key for key, each in taken.items() if not each.steady},
+            largest_bytes=seen.largest_bytes // len(self.samples),
+        )
+        if not diagnosis.alone and (logits := arranged.get(output_key(readout.logits or ""))) and logits.alone:
+            readout.logits = None  # predictions are an extra here, and not worth running the samples alone for
+        if (scores := readout.scores(seen.output, self.dry.batch(self.samples))) is not None:
+            diagnosis.classes = scores.shape[1]
+        self._check_gradients(diagnosis, {key: values[key] for key in taken}, witness, seen)
+        diagnosis.findings = self._in_order(taken, witness, by_layer, seen)
+        same_calls = all(order == witness.returned for order in arrangement.returned)
+        all_fire = len({layer for layer, _ in witness.returned}) == len(self.question.wanted)
+        if witness.returned and same_calls and all_fire and not seen.data_dependent and not diagnosis.needs_graph:
+            diagnosis.stop_after = witness.returned[-1]
+        return diagnosis
+
+    def _get_model_going(self) -> tuple[Any, Watch]:
+        """Find a batch size and a graph mode in which the model runs with no hook on it."""
+        as_it_came, failure = None, ModelRaised()
+        graphs = [self.graph] if self.modes.no_grad is True else [self.graph, not self.graph]
+        for self.graph, self.samples in [
+            (g, s) for g in graphs for s in (self.dry.examples[:2], self.dry.examples[:1])
+        ]:
+            try:
+                as_it_came = self.dry.run(Recorder(self.dry.layers, {}, self.repairs), self.samples, graph=self.graph)
+                break
+            except ModelRaised as raised:
+                failure = raised if failure.__cause__ is None or len(self.samples) == 1 < len(graphs) else failure
+        else:
+            raise failure
+        self.repairs.keep_graph = self.modes.no_grad is False or self.graph != graphs[0] == False  # noqa: E712
+        try:
+            seen = watch(self.dry, self.samples, self.repairs)
+        except ModelRaised:
+            self.repairs.keep_graph = self.graph
+            seen = watch(self.dry, self.samples, self.repairs)
+        # A tensor hook can only be added to a tensor that requires a gradient.
+        self.repairs.keep_graph |= self.graph and bool(seen.seen)
+        return trees.map_tensors(Tensor.detach, as_it_came), seen
+
+    def _witness(self) -> tuple[Witness, list[tuple[Key, Finding]], Any]:
+        witness = Witness(self.dry.layers, self.values_wanted, self.repairs)
+        with self.dry.session(self.graph):
+            output = witness.run(self.dry.batch(self.samples))
+            return witness, list(witness.findings()), output
+
+    def _get_layers_firing(self, as_it_came: Any, seen: Watch) -> tuple[Witness, dict[str, Finding]]:
+        repairs, fast_path = self.repairs, self.modes.fast_path
+        witness, found, output = self._witness()
+        nested = {key: sighting for key, sighting in witness.sightings().items() if sighting.nested}
+        silent = [layer for layer in self.values_wanted if not witness.calls[layer]]
+        before = repairs.describe()
+        by_layer = Silence(self.dry, self.samples, repairs, fast_path).explain(silent, seen)
+        from_fast_path = {key for key, sighting in nested.items() if _on_fast_path(sighting.data)}
+        trainable = self.graph and any(p.requires_grad for p in self.dry.layers.model.parameters())
+        if fast_path is True:
+            # Freezing the parameters would open torch's fast path, which the model as it came does not take.
+            repairs.keep_graph |= seen.uses_multihead and trainable
+        else:
+            repairs.native_attention_off |= fast_path is False or bool(from_fast_path)
+            repairs.fused_kernels_off = fast_path is False
+        repairs.once_nested = from_fast_path
+        if repairs.describe() != before or any("attention" in kinds for kinds in self.values_wanted.values()):
+            witness, found, output = self._witness() if repairs.describe() != before else (witness, found, output)
+            self._note_move(witness.values, self.dry.moved(output, as_it_came, self.samples))
+        repairs.native_attention_off |= fast_path is not True and seen.uses_multihead and trainable
+        repairs.checkpoints_off = self.differentiates
+        repairs.pure = witness.calls.keys() - {layer for (layer, _), v in witness.visits.items() if v.wrote_input}
+        self.note(found)
+        self.note((at, _NESTED) for key in nested for at in (key, gradient_key(key)))
+        self.note(witness.unfaithful())
+        return witness, by_layer
+
+    def _note_move(self, keys: Iterable[Key], distance: float) -> None:
+        if distance:
+            detail = f"Recording it moves the model's output by {distance:.1e} of its norm, which is beyond rounding."
+            finding = Finding("output_moved", detail, "modes.fast_path=true")
+            self.note((at, finding) for key in keys for at in (value_key(key), gradient_key(value_key(key))))
+
+    def _logits(self, seen: Watch) -> str | None:
+        path, declared = find_logits(seen.output), self.question.has_logits
+        if path is None or isinstance(self.question.target, int):  # an index is meant, whatever it indexes
+            return path
+        if declared is None and getattr(self.dry.layers.model, "num_classes", None) == 0:
+            declared = False
+        named = path == ".logits" or self.question.target in ("label", "loss")
+        return (
+            path
+            if (named or seen.ends_in_head(trees.leaves(seen.output)[path]) if declared is None else declared)
+            else None
+        )
+
+    def _geometry(self, seen: Watch) -> Geometry:
+        example = self.dry.examples[0]
+        prefixes = [getattr(module, "num_prefix_tokens", None) for module in self.dry.layers.model.modules()]
+        prefix = next((count for count in prefixes if isinstance(count, int)), None)
+        length = None if example.mask is None else len(example.mask)
+        return Geometry(example.picture_size(), length, seen.grids, prefix, self.question.axes)
+
+    def _outputs_needed(
+        self, readout: Readout, arranged: dict[Key, Arranged], values: dict[Key, Value]
+    ) -> list[Arranged]:
+        if callable(readout.target):
+            return [arranged[TARGET]]
+        if readout.target != "sum":
+            return [arranged[output_key(readout.logits or "")]]
+        floats = [key for key in arranged if not key.layer and values[key].tensor.is_floating_point()]
+        return [replace(arranged[key], alone=arranged[key].alone or values[key].sizes is not None) for key in floats]
+
+    def _check_gradients(self, diagnosis: Diagnosis, values: dict[Key, Value], witness: Witness, seen: Watch) -> None:
+        keys, sightings = [], witness.sightings()
+        for key, value in values.items():
+            gradient = gradient_key(key)
+            if gradient.kind not in self.question.wanted[key.layer]:
+                continue
+            if self.modes.no_grad is True:
+                self.note([(gradient, _NO_GRAD)])
+            elif not value.tensor.is_floating_point():
+                self.note([(gradient, _NOT_FLOAT)])
+            elif not diagnosis.readout.exists:
+                self.note([(gradient, _NO_TARGET)])
+            elif key in sightings and _on_fast_path(sightings[key].data):
+                self.note([(gradient, _NESTED_GRADIENT)])
+            else:
+                keys.append(gradient)
+        # A layer that the examples never reached may yet fire, and would then want its gradient.
+        silent = any(not witness.calls[layer] for layer in self.question.wanted) and seen.data_dependent
+        diagnosis.needs_graph = self.differentiates and diagnosis.readout.exists and (bool(keys) or silent)
+        self.repairs.force_grad = self.modes.force_grad and diagnosis.needs_graph
+        wanted = {layer: {*kinds} & {*GRADIENT_KINDS} for layer, kinds in self.question.wanted.items()}
+        for samples, present in self._groups(diagnosis, keys):
+            check = GradientCheck(self.dry, samples, wanted, self.repairs, diagnosis.readout, frozen=not self.graph)
+            self.note(list(check.findings(present, seen)))
+            self._note_move(present, check.moved)
+
+    def _groups(self, diagnosis: Diagnosis, keys: list[Key]) -> Iterator[tuple[list[Sample], list[Key]]]:
+        """Examples that between them reach every key, each with the keys that it is the first to reach."""
+        if keys and not diagnosis.alone:
+            yield self.dry.examples[: 1 if diagnosis.runs_alone and not diagnosis.coupled else 2], keys
+            return
+        for example in self.dry.examples if keys else ():
+            recorder = Recorder(self.dry.layers, self.values_wanted, self.repairs)
+            self.dry.run(recorder, [example])
+            reached = {key for key, value in recorder.values.items() if value.tensor.numel()}
+            if present := [key for key in keys if value_key(key) in reached]:
+                yield [example], present
+            if not (keys := [key for key in keys if value_key(key) not in reached]):
+                return
+
+    def _in_order(self, taken: Iterable[Key], witness: Witness, by_layer: dict[str, Finding], seen: Watch) -> Findings:
+        """An entry for each tensor asked for, and for no other."""
+        by_kind: dict[tuple[str, str], list[Key]] = {}
+        for key in taken:
+            by_kind.setdefault((key.layer, key.kind), []).append(key)
+        findings: Findings = {}
+        for layer, kinds in self.question.wanted.items():
+            common = [by_layer[layer]] if layer in by_layer else []
+            for kind in (kind for kind in TENSORS if kind in kinds):
+                keys = [key._replace(name=kind + key.path) for key in by_kind.get((layer, value_kind(kind)), [])]
+                for key in keys:
+                    findings[key] = [f for f in common + self.found.get(key, []) if _concerns(f, kind, kinds)]
+                if not keys:
+                    absent = [finding for finding in common if finding.skips] or [_no_tensor(kind, seen)]
+                    findings[Key(layer, 0, kind)] = absent
+        return findings
+
+
+def _on_fast_path(tensor: Tensor) -> bool:
+    return tensor.is_nested and str(tensor.layout) == "torch.strided"
+
+
+def _concerns(finding: Finding, kind: str, kinds: Iterable[str]) -> bool:
+    """A module backward hook's faults matter to those who asked for what it gives."""
+    as_module_hook = "input_gradient" in kinds and (kind == "input_gradient" or "activation" not in kinds)
+    return finding.cause != "module_hook_fails" or as_module_hook
+
+
+def _no_tensor(kind: str, seen: Watch) -> Finding:
+    if value_kind(kind) != "attention":
+        side = "is given" if value_kind(kind) == "input" else "returns"
+        return Finding("no_tensor", f"The layer {side} no tensor.", "Choose the layer before or after it.", True)
+    fix = f"layers=[{list(seen.fused)[-1]}]" if seen.fused else "Choose a layer that contains an attention block."
+    return Finding("no_tensor", "No attention map is computed inside this layer.", fix, skips=True)

@@ -1,0 +1,122 @@
+"""What a model does in one pass, operation by operation."""
+
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from hookrun import trees
+from hookrun.batch import Sample
+from hookrun.capturing.forcing import COPIES, DETACHES, ESCAPES
+from hookrun.capturing.frames import model_line, running_modules
+from hookrun.capturing.hooks import TensorHooks
+from hookrun.capturing.modes import Function
+from hookrun.capturing.recorder import Recorder
+from hookrun.capturing.repairs import Repairs
+from hookrun.diagnosis.dry import DryRuns, difference
+from hookrun.patterns import ROOT
+
+_FUSED = ("attention", "attn", "flash", "fmha")
+_READS = (*ESCAPES, "__bool__", "__int__", "__index__", "__contains__", "equal", "allclose", "is_nonzero")
+_SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms", "repeat_interleave")
+_SORTS = ("sort", "argsort")
+_PROJECTIONS = ("linear", "conv1d", "conv2d", "conv3d", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum")
+_PROJECTIONS += ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "bilinear")
+_NORMS = ("batch_norm", "layer_norm", "group_norm", "rms_norm", "instance_norm")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+class Use(NamedTuple):
+    """A function that was given a layer's weights outside any call to the layer."""
+
+    function: str
+    line: str
+    user: str  # the layer that was running
+    own_operation: bool
+
+
+class Watch(TensorHooks):
+    def __init__(self, dry: DryRuns, count: int, lenders: Collection[str] = ()) -> None:
+        super().__init__(dry.layers)
+        self._dry, self._count = dry, count
+        self._lenders = [(layer, {id(p) for p in dry.layers[layer].parameters()}) for layer in lenders]
+        self._lent = set().union(*(weights for _, weights in self._lenders))
+        self.called: dict[int, nn.Module] = {}  # by id, in the order in which they last returned
+        self.fused: dict[str, str] = {}  # the layers that call a fused kernel, and the line
+        self.uses: dict[str, list[Use]] = {}
+        self.grids: set[tuple[int, ...]] = set()  # the heights and widths that convolutions and poolings make
+        self.uses_multihead = False
+        self.may_cut = False
+        self.data_dependent = False  # values steer the control flow, or decide a shape or an order
+        self.sorts_ties = False  # it sorts the samples, and the examples do not show how
+        self.last_weighted: tuple[str, int] = ("", 0)  # the last projection or norm, and the size of its result
+        self.largest_bytes = 0
+        self.output: Any = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.uses_multihead |= func is nn.functional.multi_head_attention_forward
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().handle(name, function, args, kwargs)
+        given = trees.tensors((args, kwargs))
+        if any(word in name for word in _FUSED):
+            self.fused.setdefault(self._running(), model_line())
+        cuts = name in DETACHES + ESCAPES or (name in COPIES and bool(given)) or name == "_set_grad_enabled"
+        self.may_cut |= cuts or torch.is_inference_mode_enabled()
+        by_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in given[1:])
+        selects = name in _SELECTS and (name != "repeat_interleave" or len(given) > 1)
+        self.data_dependent |= by_mask or selects or name in _READS or (name == "where" and len(args) == 1)
+        if name in _SORTS and given[0].shape == (self._count,):
+            self.data_dependent = True
+            self.sorts_ties |= len(given[0].unique()) == 1
+        if isinstance(result, Tensor) and not result.is_nested:
+            if result.layout == torch.strided and result._base is None:
+                self.largest_bytes = max(self.largest_bytes, result.nbytes)
+            if result.ndim == 4 and ("conv" in name or "pool" in name or name == "interpolate"):
+                self.grids.add(tuple(result.shape[2:]))
+            if name in _PROJECTIONS + _NORMS:
+                self.last_weighted = (name, result.numel())
+            if any(id(tensor) in self._lent for tensor in given):
+                self._note_use(name, given, result)
+        elif name in _RECURRENT:
+            self.last_weighted = (name, 0)
+        return result
+
+    def ends_in_head(self, logits: Tensor) -> bool:
+        """False where the output was pooled or picked from normalised or recurrent features: an embedding."""
+        name, size = self.last_weighted
+        return not name or name in _PROJECTIONS or (name == "batch_norm" and size == logits.numel())
+
+    def _running(self) -> str:
+        return next(filter(None, map(self._dry.layers.name_of, running_modules())), ROOT)
+
+    def _note_use(self, name: str, given: list[Tensor], result: Tensor) -> None:
+        for layer, weights in self._lenders:
+            if any(id(tensor) in weights for tensor in given):
+                own = id(given[0]) not in weights and self._gives(self._dry.layers[layer], given[0], result)
+                self.uses.setdefault(layer, []).append(Use(name, model_line(), self._running(), own))
+
+    def _gives(self, module: nn.Module, argument: Tensor, result: Tensor) -> bool:
+        try:
+            ours = module.forward(argument.clone())
+        except Exception:
+            return False
+        return isinstance(ours, Tensor) and difference(ours.detach(), result.detach()) <= self._dry.rounding
+
+
+def watch(dry: DryRuns, samples: Sequence[Sample], repairs: Repairs, lenders: Collection[str] = ()) -> Watch:
+    """Run the model under a `Watch`, which also notes what is done with the weights of `lenders`."""
+    seen = Watch(dry, len(samples), lenders)
+
+    def note(module: nn.Module, *_: Any) -> None:
+        seen.called.pop(id(module), None)
+        seen.called[id(module)] = module
+
+    with ExitStack() as stack:
+        stack.callback(register_module_forward_hook(note).remove)
+        seen.output = dry.run(Recorder(dry.layers, {}, repairs), samples, seen)
+    return seen

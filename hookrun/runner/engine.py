@@ -1,0 +1,218 @@
+"""The real forward and backward passes, checked against what the dry runs led us to expect."""
+
+import logging
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from hookrun import trees
+from hookrun.axes import Layout, Rows
+from hookrun.batch import Batch, Sample, collate
+from hookrun.capturing.modes import SeeThroughMode
+from hookrun.capturing.probes import Value
+from hookrun.capturing.recorder import Recorder, Wanted
+from hookrun.capturing.rewrites import Diverged, Rewrites
+from hookrun.capturing.state import seeded
+from hookrun.diagnosis import Diagnosis
+from hookrun.diagnosis.dry import GRADIENT_KINDS, difference, value_key
+from hookrun.diagnosis.gradients import SAVED_COPIES
+from hookrun.errors import HookrunError, RunFailed, explain
+from hookrun.records import Finding, Findings, Key
+from hookrun.runner.placement import Placement
+from hookrun.sites import Layers
+
+log = logging.getLogger("hookrun")
+T = TypeVar("T")
+
+_FLOAT16_SCALE = 1024.0  # lifts gradients clear of float16's floor; a power of two, so it rounds nothing
+_FLOAT16_FAINT = 2.0**-10  # a scaled row with no larger value has lost much of itself to that floor
+_MISPLACED = Finding(
+    "batch_axis", "In a later batch its rows did not match the samples run alone, so from there on each was run alone."
+)
+
+
+@dataclass
+class Outcome:
+    batch: Batch
+    rows: dict[Key, Rows]
+    predicted: Tensor | None
+    target: Tensor | None
+    findings: Findings = field(default_factory=dict)
+
+
+class _Unforeseen(Exception):
+    """A batch that cannot be split into samples in the way that the dry runs showed."""
+
+
+class Engine:
+    def __init__(self, layers: Layers, wanted: Wanted, diagnosis: Diagnosis, placement: Placement, seed: int) -> None:
+        self.layers, self.wanted, self.diagnosis, self.placement, self.seed = layers, wanted, diagnosis, placement, seed
+        self.limit = 1 if diagnosis.alone else 1 << 30  # the largest batch that is known to work
+        self.rewrites: Rewrites | None = None
+        self.half = placement.half is not None
+        self._withheld = {key for key, found in diagnosis.findings.items() if _cannot_be_split(found)}
+        self._expected = {key for key, found in diagnosis.findings.items() if not any(f.skips for f in found)}
+        self._findings: Findings = {}
+        self._always_zero: set[Key] = set()
+        self._checks = 0
+        self._told_of_range = False
+
+    def record(self, samples: Sequence[Sample]) -> Iterator[Outcome]:
+        """The tensors of these samples, from as few batches as give them right."""
+        while samples:
+            part = samples[: self.limit]
+            try:
+                outcome = self.once(part)
+                self._spot_check(outcome)
+            except Exception as error:
+                self._recover(error, part)
+                continue
+            outcome.findings, self._findings = self._findings, {}
+            yield outcome
+            samples = samples[len(part) :]
+
+    def _recover(self, error: Exception, samples: Sequence[Sample]) -> None:
+        """Change what will make another try go differently, or else raise."""
+        repairs, smallest = self.diagnosis.repairs, 1 if self.diagnosis.runs_alone else 2
+        if isinstance(error, HookrunError):
+            raise error
+        if is_out_of_memory(error):
+            if len(samples) // 2 < smallest:
+                raise RunFailed(
+                    f"Out of memory on {self.placement.device}, at a batch of {len(samples)}. "
+                    "Ask for fewer layers, or use hook=forward, precision=bfloat16 or a smaller preprocess.size."
+                ) from None
+            self.limit = len(samples) // 2
+            log.warning("Out of memory with %d samples a batch; going on with %d.", len(samples), self.limit)
+        elif self.rewrites is not None and not isinstance(error, _Unforeseen):
+            self.rewrites = None
+        elif "modified by an inplace operation" in str(error) and not repairs.copy_saved:
+            repairs.copy_saved = True
+            self._note(SAVED_COPIES, [key for key in self._expected if key.kind in GRADIENT_KINDS])
+        elif len(samples) > 1 and self.diagnosis.runs_alone:
+            self.limit = 1
+        else:
+            raise RunFailed(f"On the sample {samples[0].id!r} the model raised {explain(error)}.") from error
+
+    def _note(self, finding: Finding, keys: Sequence[Key]) -> None:
+        for key in keys:
+            self._findings.setdefault(key, []).append(finding)
+
+    def once(self, samples: Sequence[Sample], predicted: Tensor | None = None) -> Outcome:
+        """One batch. `predicted` fixes the classes that `target=predicted` is about."""
+
+        def compute(half: bool) -> tuple[Outcome, dict[Key, Tensor]]:
+            outcome = self._pass(self.placement.place(collate(samples)), predicted, half)
+            return outcome, {key: rows.tensor for key, rows in outcome.rows.items()}
+
+        return self.within_range(compute)
+
+    def _pass(self, batch: Batch, predicted: Tensor | None, half: bool) -> Outcome:
+        diagnosis, readout = self.diagnosis, self.diagnosis.readout
+        recorder = Recorder(self.layers, self.wanted, diagnosis.repairs)
+        recorder.stop_after = diagnosis.stop_after
+        same_input = [tensor.shape[1:] for tensor in batch.inputs] == diagnosis.input_shapes
+        if not same_input and len(recorder.wanted) < len(diagnosis.returned):
+            recorder.stop_after = None  # a layer that is called again and again may be called more for this size
+        with self.running(batch, diagnosis.needs_graph):
+            with self.placement.autocast(half):
+                output = recorder.run(batch, *self.modes(half))
+            scores = readout.scores(output, batch) if output is not None else None
+            target = readout.values(output, batch, predicted) if diagnosis.needs_graph else None
+            values = dict(recorder.values)
+            if target is not None:
+                scale = self.gradient_scale(half)
+                for key, (gradient, sizes) in recorder.gradients(target.sum() * scale).items():
+                    values[key] = Value(gradient.float() / scale if scale != 1 else gradient, sizes)
+        values = {key: value for key, value in values.items() if key not in self._withheld}
+        rows = self._split(values, batch, same_input)
+        return Outcome(
+            batch, rows, None if scores is None else scores.argmax(1), None if target is None else target.detach()
+        )
+
+    @contextmanager
+    def running(self, batch: Batch, graph: bool) -> Iterator[None]:
+        seed = zlib.crc32(f"{self.seed} {batch.samples[0].index}".encode())
+        graph = graph or self.diagnosis.repairs.keep_graph
+        with seeded(seed, self.placement.device), torch.inference_mode(False), torch.set_grad_enabled(graph):
+            yield
+
+    def modes(self, half: bool) -> list[SeeThroughMode]:
+        return [self.rewrites.mode(half)] if self.rewrites else []
+
+    def _split(self, values: dict[Key, Value], batch: Batch, same_input: bool) -> dict[Key, Rows]:
+        count, can_go_alone = len(batch), len(batch) > 1 and self.diagnosis.runs_alone
+        if can_go_alone and values.keys() != self._expected:
+            raise _Unforeseen
+        picture, zoom = batch.samples[0].picture_size(), (1.0, 1.0)
+        if picture and self.diagnosis.picture:
+            zoom = (picture[0] / self.diagnosis.picture[0], picture[1] / self.diagnosis.picture[1])
+        found = {}
+        for key, (tensor, sizes) in values.items():
+            layout = self.diagnosis.layout(key) or Layout.guess(tensor)
+            if count > 1 and not layout.holds(tensor, count, exactly=same_input and sizes is None):
+                if can_go_alone:
+                    raise _Unforeseen
+            elif tensor.numel():  # an empty tensor means that the sample was routed elsewhere
+                found[key] = layout.rows(tensor, count, batch.mask, sizes, zoom)
+        return found
+
+    def _spot_check(self, outcome: Outcome) -> None:
+        """Where values steer the model, shapes cannot vouch for a batch: one of its samples is also run alone."""
+        diagnosis, samples = self.diagnosis, outcome.batch.samples
+        if not diagnosis.data_dependent or len(samples) == 1 or diagnosis.coupled or diagnosis.random:
+            return
+        self._checks += 1
+        position = -self._checks % len(samples)
+        alone = self.once([samples[position]], None if outcome.predicted is None else outcome.predicted[[position]])
+        for key, rows in outcome.rows.items():
+            truth = alone.rows[key].tensor[0] if key in alone.rows else torch.empty(0)
+            ours = rows.tensor[position][tuple(map(slice, truth.shape))] if key in alone.rows else rows.tensor
+            tolerance = 0.25 if self.half else 0.1 if key.kind in GRADIENT_KINDS else 10 * self.placement.rounding
+            if difference(ours, truth) > tolerance:
+                self._note(_MISPLACED, [key])
+                raise _Unforeseen
+
+    def gradient_scale(self, half: bool) -> float:
+        return _FLOAT16_SCALE if half and self.placement.half == torch.float16 else 1.0
+
+    def within_range(self, compute: Callable[[bool], tuple[T, dict[Key, Tensor]]]) -> T:
+        """`compute(half)`, done again in float32 if float16 overflowed or lost a gradient in the tensors it gives."""
+        result, tensors = compute(self.half)
+        if self.gradient_scale(self.half) == 1 or not (peaks := _row_peaks(tensors)):
+            return result
+        faint = _FLOAT16_FAINT / _FLOAT16_SCALE
+        faults = [
+            ~peak.isfinite().all()
+            | ((peak < faint).any() & (key.kind in GRADIENT_KINDS and key not in self._always_zero))
+            for key, peak in peaks.items()
+        ]
+        if not torch.stack(faults).any():  # the one wait for the device in this batch
+            return result
+        result, tensors = compute(False)
+        zero = {key for key, peak in _row_peaks(tensors).items() if not peak.any()}
+        self._always_zero |= zero
+        if not self._told_of_range and any(fault and key not in zero for key, fault in zip(peaks, faults, strict=True)):
+            self._told_of_range = True
+            log.warning("Some batches leave float16's range, and are computed in float32. bfloat16 has a wider range.")
+        return result
+
+
+def _row_peaks(tensors: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    return {key: t.reshape(len(t), -1).abs().amax(1) for key, t in tensors.items() if t.is_floating_point()}
+
+
+def _cannot_be_split(findings: list[Finding]) -> bool:
+    return any(finding.skips and finding.cause == "no_batch_axis" for finding in findings)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error)
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text or "can't allocate" in text
+    )

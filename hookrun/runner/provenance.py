@@ -1,0 +1,50 @@
+"""What a run was made with, in enough detail to make it again."""
+
+import hashlib
+import importlib.metadata
+import platform
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+import hookrun
+from hookrun.runner.bench import Bench
+
+_LIBRARIES = {"torch": "torch", "torchvision": "torchvision", "timm": "timm", "transformers": "transformers"}
+_LIBRARIES |= {"captum": "captum", "numpy": "numpy", "PIL": "pillow", "h5py": "h5py"}
+
+
+def versions() -> dict[str, str]:
+    """Of hookrun, Python, and the libraries that are in use."""
+    found = {"hookrun": hookrun.__version__, "python": platform.python_version()}
+    for module, name in _LIBRARIES.items():
+        if module in sys.modules:
+            found[name] = str(getattr(sys.modules[module], "__version__", None) or importlib.metadata.version(name))
+    return found
+
+
+def weights_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, value in model.state_dict().items():
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+            value = value.dequantize() if value.is_quantized else value.to_dense()
+            digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
+            digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def provenance(bench: Bench) -> dict[str, Any]:
+    config = bench.config
+    return {
+        "versions": versions(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "device": bench.placement.describe(),
+        "threads": torch.get_num_threads(),
+        "precision": config.precision,
+        "seed": config.seed,
+        "weights": bench.subject.weights,
+        "model": bench.subject.provenance,
+        "data": bench.samples.provenance,
+    }

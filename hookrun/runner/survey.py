@@ -1,0 +1,64 @@
+"""`hookrun layers` and `hookrun hooks`: what a model has, without a run."""
+
+from typing import Any
+
+from hookrun.capturing.hooks import find_hooks
+from hookrun.diagnosis.dry import value_key
+from hookrun.patterns import ROOT
+from hookrun.records import Findings
+from hookrun.runner.bench import Bench, Supplied
+from hookrun.runner.requests import hook_kinds
+from hookrun.schema import Run
+from hookrun.verdicts import Tally, report_rows
+
+_STATUSES = ("fired", "partial", "skipped")
+
+
+def survey_layers(run: Run) -> list[dict[str, Any]]:
+    """For each layer, the worst of the rows that a run would report, as far as the dry runs can tell."""
+    bench = Bench(run.config, Supplied())
+    names = bench.layers.select(run.config.layers or ["**", ROOT])
+    kinds = hook_kinds(run.config) or ("activation",)
+    with bench.working():
+        diagnosis = bench.diagnose(dict.fromkeys(names.values(), (*kinds, "activation")))
+    findings: Findings = {key: found for key, found in diagnosis.findings.items() if key.kind in kinds}
+    tallies = {
+        key: Tally(fired=1 if value_key(key) in diagnosis.unsteady else 2, nonzero=True)
+        for key, found in findings.items()
+        if value_key(key) in diagnosis.layouts and not any(finding.skips for finding in found)
+    }
+    shapes = {
+        key.layer: layout.row_shape for key, layout in reversed(diagnosis.layouts.items()) if key.kind == "activation"
+    }
+    by_layer: dict[str, Findings] = {}
+    for key, found in findings.items():
+        by_layer.setdefault(key.layer, {})[key] = found
+    survey = []
+    for name, layer in names.items():
+        own = {key: tallies[key] for key in by_layer[layer] if key in tallies}
+        rows = report_rows(0, {name: layer}, by_layer[layer], own, samples=2)
+        worst = max(rows, key=lambda row: (_STATUSES.index(row.status), len(row.cause)))
+        causes = dict.fromkeys(cause for row in (worst, *rows) for cause in row.cause.split(",") if cause)
+        survey.append(
+            {
+                "layer": name,
+                "type": type(bench.layers[layer]).__name__,
+                "shape": list(shapes[layer]) if layer in shapes else None,
+                "calls": worst.calls,
+                "plain_hook": "fails" if causes else "works",
+                "status": worst.status,
+                "cause": ",".join(causes),
+                "detail": "It runs for some samples only." if worst.status == "partial" else worst.detail,
+                "fix": worst.fix,
+            }
+        )
+    return survey
+
+
+def survey_hooks(run: Run) -> list[dict[str, Any]]:
+    bench = Bench(run.config, Supplied())
+    with bench.working():
+        batch = bench.dry.batch(bench.dry.examples[: 2 if bench.layers.model.training else 1])
+        with bench.dry.session(graph=True):
+            hooks = find_hooks(bench.layers.model, batch.args, **batch.kwargs)
+    return [hook._asdict() for hook in hooks]

@@ -1,0 +1,157 @@
+"""The number that is differentiated for each sample."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookrun import trees
+from hookrun.axes import Layout, Rows, last_real
+from hookrun.batch import Batch, stack
+from hookrun.errors import BadInput, explain
+
+Target = str | int | Callable[[Any, Any], Tensor]
+_LOGIT_NAMES = ("logits", "out", "output", "outputs", "prediction", "predictions", "pred")
+
+
+class BatchView(dict[Any, Any]):
+    """What a target function is given: the dataset's own fields, and `input`, `label`, `id` and `mask`."""
+
+    def __init__(self, batch: Batch) -> None:
+        device = next((tensor.device for tensor in batch.inputs), None)
+        super().__init__(id=[sample.id for sample in batch.samples], label=batch.labels, mask=batch.mask)
+        self["input"] = batch.args[0] if batch.args else next(iter(batch.kwargs.values()), None)
+        for name in batch.samples[0].extras.keys() - batch.kwargs.keys():
+            self[name] = trees.map_tensors(lambda t: t.to(device), _gather([s.extras[name] for s in batch.samples]))
+        self.update(batch.kwargs)
+        self._item = (*batch.args, batch.labels)
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, int):  # as in the (inputs, labels) of a DataLoader
+            return self._item[key]
+        raise KeyError(f"{key!r}; the batch has {', '.join(map(str, self))}")
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"{name!r}; the batch has {', '.join(map(str, self))}")
+        return self[name]
+
+
+def _gather(values: list[Any]) -> Any:
+    try:
+        return torch.utils.data.default_collate(values) if not trees.leaves(values[0]) else stack(values)
+    except (RuntimeError, TypeError, KeyError):  # sizes or types that do not stack
+        return values
+
+
+def find_logits(output: Any) -> str | None:
+    """The path of the tensor that a model's output offers as logits."""
+    found = [
+        path for path, leaf in trees.leaves(output).items() if isinstance(leaf, Tensor) and leaf.is_floating_point()
+    ]
+    named = [path for name in _LOGIT_NAMES for path in found if path == f".{name}"]
+    return next(iter(named), found[0] if len(found) == 1 or found[:1] == [".0"] else None)
+
+
+@dataclass
+class Readout:
+    """Reads predictions and the target off a model's output."""
+
+    target: Target
+    logits: str | None = None  # their path in the output
+    layouts: dict[str, Layout] = field(default_factory=dict)  # of the output's tensors, by path
+
+    @property
+    def exists(self) -> bool:
+        return self.logits is not None or self.target == "sum" or callable(self.target)
+
+    def scores(self, output: Any, batch: Batch) -> Tensor | None:
+        """(sample, class). A class that a segmentation gives no pixel scores minus infinity."""
+        leaf = trees.leaves(output).get(self.logits) if self.logits is not None else None
+        if self.logits is None or leaf is None:
+            return None
+        rows = self._rows(self.logits, leaf, batch)
+        logits = rows.tensor.float() if rows.tensor.element_size() < 4 else rows.tensor
+        if logits.ndim <= 2 or math.prod(logits.shape[2:]) == 1 < logits.ndim - 2:
+            return logits.reshape(len(batch), -1)
+        if logits.ndim == 3 and rows.axes.index("token") != [2]:
+            return last_real(logits, 1, batch.mask)
+        pixels = (logits.movedim(-1, 1) if rows.axes.index("height") == [1] else logits).flatten(2)
+        chosen = torch.zeros_like(pixels, dtype=torch.bool).scatter_(1, pixels.argmax(1, keepdim=True), True)
+        return (pixels * chosen).sum(2).masked_fill(~chosen.any(2), -math.inf)
+
+    def values(self, output: Any, batch: Batch, predicted: Tensor | None = None) -> Tensor:
+        """(sample,). `predicted` fixes the class, for inputs that stand in for the samples."""
+        if callable(self.target):
+            return _call(self.target, output, batch)
+        if self.target == "sum":
+            parts = [
+                self._rows(path, leaf if isinstance(leaf, Tensor) else leaf.data, batch).tensor
+                for path, leaf in trees.leaves(output).items()
+            ]
+            sums = [part.flatten(1).sum(1) if part.ndim > 1 else part for part in parts if part.is_floating_point()]
+            return torch.stack(sums).sum(0) if sums else torch.zeros(len(batch))
+        scores = self.scores(output, batch)
+        assert scores is not None
+        classes = self.classes(scores, batch, predicted)
+        if self.target == "loss":
+            return torch.nn.functional.cross_entropy(scores, classes, reduction="none")
+        chosen = scores.gather(1, classes[:, None])[:, 0]
+        return chosen.masked_fill(chosen.isneginf(), 0)
+
+    def classes(self, scores: Tensor, batch: Batch, predicted: Tensor | None = None) -> Tensor:
+        """The class that each sample's target is about."""
+        count = scores.shape[1]
+        if isinstance(self.target, int):
+            if not 0 <= self.target < count:
+                raise BadInput(f"target={self.target} is not a class of this model, which has 0 to {count - 1}.")
+            return torch.full((len(batch),), self.target, device=scores.device)
+        if self.target not in ("label", "loss"):
+            return scores.argmax(1) if predicted is None else predicted
+        for sample in batch.samples:
+            if sample.label is None or not 0 <= sample.label < count:
+                raise BadLabel(sample.index, sample.label, count, self.target)
+        assert batch.labels is not None
+        return batch.labels
+
+    def _rows(self, path: str, leaf: Tensor, batch: Batch) -> Rows:
+        return self.layouts.get(path, Layout.guess(leaf)).rows(leaf, len(batch), batch.mask)
+
+
+class BadLabel(BadInput):
+    """Whoever knows the dataset should set `where` to the user's own file and row."""
+
+    def __init__(self, index: int, label: int | None, classes: int, target: object) -> None:
+        super().__init__(index, label, classes, target)
+        self.index, self.where = index, f"Sample {index}"
+
+    def __str__(self) -> str:
+        _, label, classes, target = self.args
+        if label is None:
+            return (
+                f"{self.where} has no label, which target={target} needs. "
+                "Use class subfolders or a manifest with a label column, or target=predicted."
+            )
+        return (
+            f"{self.where} has the label {label}, but the model's classes are 0 to {classes - 1}. "
+            "Correct the label, or number the classes with dataset.classes."
+        )
+
+
+def _call(function: Callable[[Any, Any], Tensor], output: Any, batch: Batch) -> Tensor:
+    try:
+        values = function(output, BatchView(batch))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise BadInput(f"The target function raised {explain(error)}. It is called as fn(output, batch).") from error
+    if not isinstance(values, Tensor) or values.numel() != len(batch) or not values.is_floating_point():
+        got = f"{values.dtype} of shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+        raise BadInput(
+            f"The target function returned {got} for {len(batch)} samples. "
+            "It must return a float tensor with one value for each sample."
+        )
+    return values.reshape(-1)
