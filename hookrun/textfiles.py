@@ -3,6 +3,7 @@
 import codecs
 import logging
 import os
+import re
 from pathlib import Path
 
 from hookrun.errors import BadInput, did_you_mean
@@ -48,7 +49,8 @@ def read_text(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> st
         raise BadInput(f"{path} is larger than the limit of {max_bytes:,} bytes for such a file.")
     text = _decode(data, path)
     if "\0" in text:
-        raise BadInput(f"{path} is not a text file. Save it as plain text in UTF-8.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadInput(f"{path} is not plain text: line {line} holds a NUL byte. Save it as text in UTF-8.")
     # Files that were joined keep their marks, and DOS tools end a file with Ctrl-Z.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
 
@@ -72,7 +74,7 @@ def _decode(data: bytes, path: object) -> str:
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(declared or "utf-8", "replace").count("\n") + 1
     if b"\0" in data and not declared:
-        return "\0"
+        return data.decode("latin-1")  # to be refused for its NUL
     # Valid UTF-8 beside the bad byte means a damaged or mixed file, which Windows-1252 would garble.
     if declared or not data.decode("utf-8", "ignore").isascii():
         raise BadInput(f"{path}, line {line} is not valid {(declared or 'utf-8').upper()}. Save the file as UTF-8.")
@@ -86,7 +88,12 @@ def _decode(data: bytes, path: object) -> str:
 
 def _unmarked_utf16(data: bytes) -> str | None:
     """UTF-16 gives itself away by the zero bytes of its ASCII characters, which all fall on one side."""
-    even, odd = data[0:8192:2].count(0), data[1:8192:2].count(0)
-    if max(even, odd) <= max(4 * min(even, odd), len(data[:8192]) // 200):
+    start = data[:8192]
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) <= 4 * min(even, odd):
+        return None
+    # Few zeros mean another alphabet, or else UTF-8 with a stray NUL, which reads as text without it.
+    as_utf8 = start.decode("utf-8", "replace")[:-1]
+    if max(even, odd) < len(start) / 8 and not re.search("[\x01-\x08\ufffd]", as_utf8):
         return None
     return "utf-16-be" if even > odd else "utf-16-le"

@@ -122,6 +122,7 @@ class Items(Samples):
             )
         if not isinstance(item, tuple | list) or all(isinstance(part, int | float) for part in item):
             return Call((item,), {})
+        rest: Sequence[Any]
         if isinstance(item[0], Mapping) and len(item) == 2 and not isinstance(item[1], Mapping):  # (inputs, label)
             call, rest = self._split_mapping(item[0], sample), item[1:]
         else:

@@ -87,7 +87,8 @@ class Feeder:
             raise UnreadableSample(sample.id, f"it has no tokens ({where})")
         if limit is not None and length > limit:
             raise BadInput(
-                f"{where} has {length:,} tokens, and {self._name} takes {limit:,}. Cut it with dataset.max_length={limit}."
+                f"{where} has {length:,} tokens, and {self._name} takes {limit:,}. "
+                f"Cut it with dataset.max_length={limit}."
             )
         return encoded | intake.text_constants
 

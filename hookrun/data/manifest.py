@@ -1,5 +1,6 @@
 """A table of picture paths or of texts, with or without labels."""
 
+import logging
 import os
 import unicodedata
 from pathlib import Path
@@ -16,6 +17,8 @@ from hookrun.errors import BadInput
 from hookrun.schema import Config
 from hookrun.subject import Subject
 from hookrun.textfiles import existing_path
+
+log = logging.getLogger("hookrun")
 
 
 def open_manifest(config: Config, subject: Subject) -> Samples:
@@ -41,6 +44,8 @@ def open_manifest(config: Config, subject: Subject) -> Samples:
     known: dict[str, Any] = {"labels": None, "class_names": given_classes(dataset), "places": places}
     if label_column is not None and any(map(clean, values := table.column(label_column))):
         known["labels"], known["class_names"] = number_labels(values, known["class_names"], places.__getitem__)
+    elif label_column is not None and inputs:
+        log.warning("%s: the column %r is empty, so there are no labels.", path, label_column)
     provenance = {"kind": "manifest", "path": str(path), "input_column": input_column, "label_column": label_column}
 
     if reads_text or (intake.transform_is_users and not any(name.lower().endswith(SUFFIXES) for name in inputs)):
@@ -51,11 +56,14 @@ def open_manifest(config: Config, subject: Subject) -> Samples:
     root = existing_path(dataset.root, "dataset.root") if dataset.root else path.parent
     ids = [name.strip().replace("\\", "/") for name in inputs]
     paths = [_locate(root, name) for name in ids]
-    if paths and not any(map(os.path.exists, paths)):
+    absent = [index for index, file in enumerate(paths[: dataset.limit]) if not os.path.exists(file)]
+    if absent and not any(map(os.path.exists, paths)):
         raise BadInput(
             f"None of the pictures in {path} exists: line {table.lines[0]} leads to {paths[0]}. "
             "Set dataset.root= to the folder that the paths start from."
         )
+    if absent:  # said now, since the run may reach it only hours later
+        log.warning("%d picture(s) do not exist, the first at %s: %s", len(absent), places[absent[0]], paths[absent[0]])
     return PictureFiles(config, subject, paths, provenance, ids=ids, **known)
 
 

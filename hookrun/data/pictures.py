@@ -3,7 +3,7 @@
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hookrun.subject import MAX_PIXELS
 
@@ -20,7 +20,7 @@ def decode(file: BinaryIO) -> Image.Image:
         image = Image.open(file)
     except Image.DecompressionBombError:
         raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError("it is not a picture in a format that Pillow reads") from None
     if image.format == "EPS":  # Pillow would hand it to Ghostscript to run
         raise ValueError("it is PostScript, not a picture")

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -58,7 +59,7 @@ def _read_delimited(path: Path, lines: list[str], inputs: Collection[str], other
                 f"{path}, line {line} has {len(row)} cells, and the header has {len(header)}. "
                 f'Put a value that holds {delimiter!r} in "double quotes".'
             )
-        table.rows.append(row)
+        table.rows.append([unicodedata.normalize("NFC", cell) for cell in row])
         table.lines.append(line)
     return table
 

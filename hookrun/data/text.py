@@ -1,5 +1,8 @@
 """Texts: the lines of a file, or a column of a table."""
 
+import logging
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +15,7 @@ from hookrun.subject import Subject
 from hookrun.textfiles import read_lines
 
 ID_LENGTH = 200  # a text without an id is named by this many of its characters
+_UNSEEN = re.compile(r"[\xa0\u202f\u200b\ufeff\xad\x00\x1b\u0300-\u030f]|\A\s|\s\Z")
 
 
 class Texts(Samples):
@@ -32,6 +36,12 @@ class Texts(Samples):
         super().__init__(config, subject, len(texts), provenance, ids=ids, **known)
         self._feeder.require(self.holds)
         self._texts, self._places = texts, places
+        for text, place in zip(texts[: len(self)], places, strict=False):
+            if unseen := _UNSEEN.search(text):
+                logging.getLogger("hookrun").warning(
+                    "%s has a %a that is hard to see. It goes to the tokenizer as it is.", place, unseen[0]
+                )
+                break
 
     def where(self, index: int) -> str:
         return self._places[index]
@@ -49,6 +59,10 @@ class Texts(Samples):
 def open_text(config: Config, subject: Subject) -> Samples:
     check_keys(config.dataset, "a text file", "path")
     path = dataset_path(config.dataset, "text")
-    lines = {number: text for number, line in enumerate(read_lines(path), 1) if (text := line.strip())}
+    lines = {
+        number: text
+        for number, line in enumerate(read_lines(path), 1)
+        if (text := unicodedata.normalize("NFC", line.strip()))
+    }
     places = [f"{path}, line {number}" for number in lines]
     return Texts(config, subject, list(lines.values()), {"kind": "text", "path": str(path)}, places=places)

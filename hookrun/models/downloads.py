@@ -30,6 +30,13 @@ def cached_hub_file(repo: str, filename: str, revision: str | None = None) -> Pa
     return Path(found) if isinstance(found, str) else None
 
 
+def cached_hub_names() -> list[str]:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folders = Path(HF_HUB_CACHE).glob("models--*/snapshots")
+    return [folder.parent.name.removeprefix("models--").replace("--", "/") for folder in folders]
+
+
 def reach_hub(repo: str, seconds: float, revision: str | None = None) -> None:
     """Return only if the Hub answers for `repo` in time."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url

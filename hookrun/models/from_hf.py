@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,8 +82,8 @@ def build(config: Config) -> Subject:
             )
         subject = Subject(module, name, weights, missing_weights=missing)
         subject.provenance = {"source": "hf", "architecture": type(module).__name__}
-        if commit := getattr(settings, "_commit_hash", None):
-            subject.provenance["revision"] = commit
+        if not Path(name).is_dir() and (cached := downloads.cached_hub_file(name, "config.json", source.revision)):
+            subject.provenance["revision"] = cached.parent.name
         _describe(subject, config, source)
     return subject
 
@@ -102,7 +103,8 @@ def _quiet() -> Iterator[None]:
     logger = logging.getLogger("transformers")
     level, bars = logger.level, transformers.logging.is_progress_bar_enabled()
     logger.setLevel(logging.CRITICAL)
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield
     finally:
@@ -118,6 +120,7 @@ def _settings(source: _Source, overrides: dict[str, Any]) -> Any:
         raise BadInput(
             f"The config of {source.name} cannot be had: {reason}. model.name must be a model on the Hub, "
             "such as distilbert/distilgpt2, or a folder written by save_pretrained."
+            f"{did_you_mean(source.name, downloads.cached_hub_names())}"
         ) from reason
     for key in overrides.keys() & unused.keys():
         raise BadInput(
@@ -218,6 +221,8 @@ def _companion(source: _Source | None, loader: Callable[..., Any]) -> Any:
     """The tokenizer or processor, or None: arrays need neither."""
     try:
         return source.load(loader) if source else None
+    except BadInput:
+        raise
     except (downloads.Unavailable, ValueError, TypeError):
         return None
 

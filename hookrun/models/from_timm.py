@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from timm.data import create_transform, infer_imagenet_subset
-from timm.data.imagenet_info import ImageNetInfo
+from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+from timm.data.transforms_factory import create_transform
 from timm.models import get_pretrained_cfg, list_pretrained
 from torch import nn
 

@@ -1,0 +1,34 @@
+import pytest
+
+from hookrun.errors import BadInput
+from hookrun.textfiles import read_text
+
+
+@pytest.mark.parametrize("text", ["a\n", "café – 5 €\nsecond\n", "Привет\nмир\n", "你好世界\n再见\n"])  # noqa: RUF001
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_encodings_and_line_endings(tmp_path, text, encoding):
+    for newline in ("\n", "\r\n", "\r"):
+        (tmp_path / "a.txt").write_bytes(text.replace("\n", newline).encode(encoding))
+        assert read_text(tmp_path / "a.txt") == text
+
+
+def test_windows_1252_is_read_with_a_warning(tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes(b"plain\ncaf\xe9 \x80\n")
+    assert read_text(tmp_path / "a.txt") == "plain\ncafé €\n"
+    assert "(line 2), so it is read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("café\n".encode() + "café".encode("cp1252"), "line 2 is not valid UTF-8"),
+        ("a\nb".encode("utf-16")[:-1], "line 2 is not valid UTF-16"),
+        ("The café is open.\0\nIt is.\n".encode(), "line 1 holds a NUL"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0", "not plain text"),
+        (b"a" * 101, "limit of 100 bytes"),
+    ],
+)
+def test_what_would_be_garbled_is_refused(tmp_path, content, message):
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(BadInput, match=message):
+        read_text(tmp_path / "a.txt", max_bytes=100)

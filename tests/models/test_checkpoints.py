@@ -1,0 +1,92 @@
+import argparse
+
+import pytest
+import torch
+from safetensors.torch import save_file, save_model
+from torch import nn
+
+from hookrun.errors import BadInput
+from hookrun.models.checkpoints import load_checkpoint
+
+
+def net(classes=5):
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, classes))
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def load(tmp_path, content, module=None, **options):
+    torch.save(content, tmp_path / "saved.ckpt", **options)
+    module = module or net()
+    load_checkpoint(module, str(tmp_path / "saved.ckpt"))
+    return module.state_dict()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: prefixed("module.", state),
+        lambda state: {"model": prefixed("_orig_mod.module.", state), "best": torch.tensor(0.9)},
+        lambda state: {"epoch": 3, "state_dict": prefixed("model.", state), "optimizer_states": [{"state": {}}]},
+        lambda state: {"state_dict": {**prefixed("net.backbone.", state), "loss.weight": torch.ones(5)}},
+        lambda state: {"state_dict_ema": net().state_dict(), "my_own_key": state},
+        lambda state: {**prefixed("ema.", net().state_dict()), **prefixed("model.", state)},
+        lambda state: {key: value for key, value in state.items() if "num_batches" not in key},
+    ],
+)
+def test_wrappers_and_prefixes_are_seen_through(tmp_path, wrap):
+    state = net().state_dict()
+    torch.testing.assert_close(load(tmp_path, wrap(state)), state, rtol=0, atol=0)
+
+
+def test_the_old_format_and_a_wrapped_model(tmp_path):
+    state, wrapper = net().state_dict(), nn.ModuleDict({"module": net()})
+    found = load(tmp_path, state, wrapper, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(found, prefixed("module.", state), rtol=0, atol=0)
+
+
+def test_safetensors_with_tied_weights(tmp_path):
+    saved, module = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    saved[1].weight, module[1].weight = saved[0].weight, module[0].weight
+    save_model(saved, tmp_path / "tied.safetensors")
+    load_checkpoint(module, str(tmp_path / "tied.safetensors"))
+    torch.testing.assert_close(module.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({key: value for key, value in net().state_dict().items() if key != "2.bias"}, r"Missing.*\(1\): 2\.bias"),
+        (prefixed("module.", {**net().state_dict(), "3.weight": torch.ones(1)}), r"Not in the model \(1\): 3\.weight"),
+        (net(7).state_dict(), r"(?s)2\.weight is \(7, 4\) in the file.*model\.kwargs\.num_classes=7"),
+        ({"student": net().state_dict(), "teacher": net().state_dict()}, "several sets.*student.*teacher"),
+        ({"epoch": 3}, "no state dict"),
+        (net(), "(?s)pickled torch.nn.*weights_only=False"),
+        ({"state_dict": net().state_dict(), "args": argparse.Namespace()}, "pickled argparse.Namespace"),
+    ],
+)
+def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path, content, message):
+    module = net()
+    before = module[0].weight.clone()
+    with pytest.raises(BadInput, match=message):
+        load(tmp_path, content, module)
+    assert torch.equal(module[0].weight, before)
+
+
+def test_files_that_hold_no_weights(tmp_path):
+    save_file(net().state_dict(), tmp_path / "whole.safetensors")
+    files = {
+        "cut.safetensors": ((tmp_path / "whole.safetensors").read_bytes()[:-9], "damaged"),
+        "empty.pt": (b"", "damaged"),
+        "page.pth": (b"<html>Not found</html>", "damaged"),
+        "pointer.pt": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    }
+    for name, (content, message) in files.items():
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(BadInput, match=message):
+            load_checkpoint(net(), str(tmp_path / name))
+    with pytest.raises(BadInput, match=r"Did you mean whole\.safetensors"):
+        load_checkpoint(net(), str(tmp_path / "whole.safetensor"))

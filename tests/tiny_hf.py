@@ -1,0 +1,59 @@
+"""Tiny transformers models with random weights, saved as the Hub would hold them."""
+
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+WORDS = ["the", "cat", "sat", "on", "a", "mat", "dog", "##s", "ran", "."]
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def save_gpt2(folder: Path) -> Path:
+    vocabulary = [*sorted(ByteLevel.alphabet()), "Ġc", "at", "Ġcat", "<|endoftext|>"]
+    end = len(vocabulary) - 1
+    tokenizer = transformers.GPT2Tokenizer(_numbered(vocabulary), [("Ġ", "c"), ("a", "t"), ("Ġc", "at")])
+    config = transformers.GPT2Config(
+        vocab_size=len(vocabulary), n_positions=64, n_embd=16, n_layer=2, n_head=2, bos_token_id=end, eos_token_id=end
+    )
+    return _save(folder, transformers.GPT2LMHeadModel, config, tokenizer)
+
+
+def save_bert(folder: Path) -> Path:
+    vocabulary = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", *WORDS]
+    config = transformers.BertConfig(
+        vocab_size=len(vocabulary),
+        intermediate_size=32,
+        max_position_embeddings=16,
+        pad_token_id=3,
+        initializer_range=0.3,
+        id2label={0: "sad", 1: "glad"},
+        **SIZES,
+    )
+    tokenizer = transformers.BertTokenizer(_numbered(vocabulary))
+    return _save(folder, transformers.BertForSequenceClassification, config, tokenizer)
+
+
+def save_dinov2(folder: Path) -> Path:
+    config = transformers.Dinov2Config(image_size=28, patch_size=14, **SIZES)
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 28, "width": 28})
+    return _save(folder, transformers.Dinov2Model, config, processor)
+
+
+def save_vit(folder: Path) -> Path:
+    config = transformers.ViTConfig(image_size=32, patch_size=16, intermediate_size=32, num_labels=3, **SIZES)
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    return _save(folder, transformers.ViTForImageClassification, config, processor)
+
+
+def _numbered(vocabulary: list[str]) -> dict[str, int]:
+    return {token: index for index, token in enumerate(vocabulary)}
+
+
+def _save(folder: Path, architecture, config, companion) -> Path:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(7)
+        architecture(config).save_pretrained(folder)
+    companion.save_pretrained(folder)
+    return folder
