@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -107,9 +108,11 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _execute(name: str, path: Path, source: bytes) -> ModuleType:
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__, module.__package__ = str(path), name.rpartition(".")[0]
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
+        # Not through the loader, whose bytecode cache misses an edit made within the same second.
         exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
     except BaseException:
         del sys.modules[name]

@@ -78,7 +78,7 @@ def _find_header(lines: list[str], inputs: Collection[str], others: Collection[s
         splits = {mark: _cells(line, mark) for mark in _DELIMITERS}
         for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             names = [columns.simplify(cell) for cell in cells]
-            if cells[0].lower().endswith(SUFFIXES) and not best_score[0] and sum(map(bool, cells)) <= 2:
+            if cells[0].lower().endswith(SUFFIXES) and not best[2] and sum(map(bool, cells)) <= 2:
                 return index, delimiter, ["path", "label"][: sum(map(bool, cells))]  # a list without a header
             score = (any(name in inputs for name in names), sum(name in inputs or name in others for name in names))
             if score > best_score or not best[2]:

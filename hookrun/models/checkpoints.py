@@ -17,6 +17,17 @@ _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkp
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged)(?![a-z])", re.IGNORECASE)
 
 
+class Misfit(BadInput):
+    """The keys or shapes differ. `tensors` are those of the file that came nearest."""
+
+    def __init__(self, message: str, tensors: dict[str, Tensor]) -> None:
+        super().__init__(message)
+        self.tensors = tensors
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BadInput, self.args  # a launcher pickles the error, and has no use for the weights
+
+
 class _Candidate(NamedTuple):
     """Tensors in the file that may be the model's."""
 
@@ -44,7 +55,8 @@ def load_checkpoint(module: nn.Module, typed: str) -> None:
     if not fitting:
         nearest = max(candidates, key=lambda candidate: len(candidate.tensors.keys() & wanted.keys()))
         faults = "\n  ".join(_faults(nearest.tensors, wanted, recomputed))
-        raise BadInput(f"model.checkpoint: {path} does not fit the model.\n  {faults}\n{_advice(nearest, wanted)}")
+        message = f"model.checkpoint: {path} does not fit the model.\n  {faults}\n{_advice(nearest, wanted)}"
+        raise Misfit(message, nearest.tensors)
     chosen = _choose(fitting, typed)
     module.load_state_dict({names[name]: value for name, value in chosen.tensors.items() if name in names}, False)
 

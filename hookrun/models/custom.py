@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Callable
 
 from torch import nn
 
@@ -22,7 +23,7 @@ def build(config: Config) -> Subject:
     if isinstance(factory, nn.Module):
         raise BadInput(f"model.factory={spec} is a model already. Name a function or a class that makes one.")
     if model.pretrained != "auto":
-        if "pretrained" in inspect.signature(factory).parameters:
+        if _takes_pretrained(factory):
             kwargs.setdefault("pretrained", model.pretrained)
         elif not model.checkpoint:
             logging.getLogger("hookrun").warning(
@@ -69,6 +70,13 @@ def _describe(subject: Subject, config: Config) -> None:
             f"you set none: resize={used.resize}, size={used.size[0]}, mean=[{mean}], std=[{std}], "
             f"interpolation={used.interpolation}. Change it with preprocess.KEY= or preprocess.factory=."
         )
+
+
+def _takes_pretrained(factory: Callable[..., object]) -> bool:
+    try:
+        return "pretrained" in inspect.signature(factory).parameters
+    except ValueError:  # a built-in has no signature
+        return False
 
 
 def _takes_grey(module: nn.Module, config: Config) -> bool:

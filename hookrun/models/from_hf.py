@@ -4,15 +4,16 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from hookrun.errors import BadInput, did_you_mean
 from hookrun.models import downloads
+from hookrun.models.checkpoints import Misfit
 from hookrun.models.construction import check_keys, construct, fetch_weights, origin
 from hookrun.models.declarations import declared_class_token
 from hookrun.models.preprocessing import INTERPOLATIONS, Recipe, as_pair, recipe_keys, set_preprocessing
@@ -74,12 +75,7 @@ def build(config: Config) -> Subject:
         module, missing = fetch_weights(model, lambda: _pretrained(architecture, settings, source, config.seed))
         weights = origin(model, pretrained=module is not None)
         if module is None:
-            make = getattr(architecture, "from_config", None)  # only the Auto classes have it
-            module = construct(
-                config,
-                name,
-                lambda: make(settings, trust_remote_code=True, dtype=torch.float32) if make else architecture(settings),
-            )
+            module = _constructed(config, architecture, settings)
         subject = Subject(module, name, weights, missing_weights=missing)
         subject.provenance = {"source": "hf", "architecture": type(module).__name__}
         if not Path(name).is_dir() and (cached := downloads.cached_hub_file(name, "config.json", source.revision)):
@@ -146,6 +142,27 @@ def _architecture(settings: Any, source: _Source) -> Any:
     return getattr(transformers, declared)
 
 
+def _constructed(config: Config, architecture: Any, settings: Any) -> torch.nn.Module:
+    def constructor() -> Any:
+        if hasattr(architecture, "from_config"):  # an Auto class, which stands for the model's own code
+            return architecture.from_config(
+                settings, trust_remote_code=config.model.trust_remote_code, dtype=torch.float32
+            )
+        return architecture(settings)
+
+    try:
+        return construct(config, str(config.model.name), constructor)
+    except Misfit as misfit:
+        # transformers renames some tensors when it saves them, and only its own loader knows them back.
+        with suppress(Exception):
+            module, report = architecture.from_pretrained(
+                None, config=settings, state_dict=misfit.tensors, dtype=torch.float32, output_loading_info=True
+            )
+            if not any(report.values()):
+                return cast(torch.nn.Module, module)
+        raise
+
+
 def _pretrained(architecture: Any, settings: Any, source: _Source, seed: int) -> torch.nn.Module:
     with seeded(seed):
         module, report = source.load(
@@ -161,8 +178,7 @@ def _pretrained(architecture: Any, settings: Any, source: _Source, seed: int) ->
             f"The weights of {source.name} do not fit {type(module).__name__} as configured, and {len(random)} "
             f"tensor(s) would be random: {', '.join(random[:5])}. Change model.kwargs, or use model.pretrained=false."
         )
-    loaded: torch.nn.Module = module
-    return loaded
+    return cast(torch.nn.Module, module)
 
 
 def _describe(subject: Subject, config: Config, source: _Source | None) -> None:

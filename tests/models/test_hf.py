@@ -135,7 +135,8 @@ def test_a_module_from_python_brings_its_tokenizer(saved):
 
 
 def test_a_model_that_takes_no_mask_is_never_given_padding(saved, tmp_path):
-    source = f"import transformers\n\ndef make():\n    return transformers.AutoTokenizer.from_pretrained({str(saved['bert'])!r})"
+    folder = str(saved["bert"])
+    source = f"import transformers\ndef make():\n    return transformers.AutoTokenizer.from_pretrained({folder!r})"
     (tmp_path / "own_tokenizer.py").write_text(source)
     short, long = loaded(
         opened(torch.nn.Embedding(20, 2), ["a", "a cat"], preprocess={"factory": f"{tmp_path}/own_tokenizer.py:make"})
