@@ -20,7 +20,7 @@ def show(arguments: Namespace) -> int:
         elif arguments.json:
             print(json.dumps(_as_json(results), indent=2))
         else:
-            print(*report_lines(results, everything=arguments.all), "", sep="\n")
+            print(*report_lines(results, everything=arguments.all), sep="\n")
             print(*contents_lines(results, everything=arguments.all), sep="\n")
     return 0
 

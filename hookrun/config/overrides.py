@@ -102,7 +102,10 @@ def _read_with_hydra(key: str, raw: str) -> list[tuple[Any, str]] | Glob:
         raise BadInput(f"{key}={raw} has a step of zero.") from None
     if shuffled:
         random.Random(0).shuffle(elements)  # the same order each time, so that the sweep can resume
-    return [(Override._convert_value(item), Override._get_value_element_as_str(item)) for item in elements]
+    typed = _split(raw)
+    if len(typed) != len(elements) or len(typed) == 1:  # a function made them
+        typed = [Override._get_value_element_as_str(item) for item in elements]
+    return list(zip(map(Override._convert_value, elements), typed, strict=True))
 
 
 def _read_text(key: str, raw: str) -> list[tuple[Any, str]] | Glob:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from omegaconf._utils import get_yaml_loader
 
-from hookrun.config.keys import TEXT, Values, escape, map_text
+from hookrun.config.keys import GROUPS, TEXT, Values, escape, map_text
 from hookrun.errors import BadInput
 
 MAX_BYTES = 1 << 20
@@ -74,6 +74,8 @@ def _describe(error: Exception) -> str:
     problem = f"line {error.problem_mark.line + 1}: {error.problem}."
     if "'\\t'" in problem:
         return f"{problem} Indent with spaces, not tabs."
+    if problem.endswith(tuple(f"duplicate key {group}." for group in GROUPS)):
+        return f"{problem} Beside a line such as `model: hf`, write that group's keys with a dot: `model.name: ...`."
     if "escape" in f"{problem} {error.context}":
         return f"{problem} Put text that holds a backslash in single quotes."
     if "alias" in f"{problem} {error.context}" or "cannot start" in problem or "flow" in str(error.context):

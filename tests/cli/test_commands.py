@@ -65,7 +65,7 @@ def test_strict_writes_the_file_and_exits_3(hookrun_cli, tmp_path):
 
 def test_show_and_the_config_that_it_prints(hookrun_cli, tmp_path):
     assert hookrun_cli("-m", *NET, "layers=glob(f*)", "seed=0,1", "output=a.h5").status == 0
-    assert "runs/1/layers/first/gradient" in hookrun_cli("show", "a.h5").out
+    assert "layers/first/gradient" in hookrun_cli("show", "a.h5").out.partition("runs/1/")[2]
     shown = json.loads(hookrun_cli("show", "--json", "a.h5", "--run", 1).out)
     assert {(row["run"], row["status"]) for row in shown["report"]} == {(1, "fired")}
     assert shown["runs"][0]["datasets"]["layers/first/activation"]["shape"] == [6, 5]

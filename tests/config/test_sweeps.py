@@ -7,11 +7,11 @@ from hookrun.errors import BadInput
 
 
 def test_the_grid_is_in_hydras_order(sweep):
-    runs = sweep("model=lstm,resnet18", "reduce=mean", "seed=0,1")
+    runs = sweep("model=lstm,resnet18", "reduce=mean", "strict=true,no")
     assert [run.index for run in runs] == [0, 1, 2, 3]
     assert [run.overrides for run in runs[1:3]] == [
-        ("model=lstm", "reduce=mean", "seed=1"),
-        ("model=resnet18", "reduce=mean", "seed=0"),
+        ("model=lstm", "reduce=mean", "strict=no"),
+        ("model=resnet18", "reduce=mean", "strict=true"),
     ]
     assert len({run.config.output for run in runs}) == 1
 

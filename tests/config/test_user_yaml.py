@@ -109,6 +109,7 @@ LAUGHS = "a0: &a0 [x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 
         ("layres: a\n", "Did you mean layers"),
         ("dataset:\n  pth: a\n", "Did you mean dataset.path"),
         ("seed: 1\nseed: 2\n", "line 2: found duplicate key seed"),
+        ("model: hf\nmodel:\n  name: a\n", "keys with a dot"),
         ("dataset:\n\tpath: a\n", "spaces, not tabs"),
         ("layers: [@model]\n", "Put quotes around"),
         ("layers: **.attn\n", "Put quotes around"),
