@@ -40,7 +40,8 @@ def metric_table(runs: Sequence[RunResults]) -> tuple[list[str], list[Scores]]:
 
 def facts(provenance: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Nested provenance as dotted names, each with its value."""
-    return list(_flatten(provenance, ""))[:_MOST_FACTS]
+    shown = {name: value for name, value in provenance.items() if name != "job"}  # which repeats the config
+    return list(_flatten(shown, ""))[:_MOST_FACTS]
 
 
 def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:

@@ -59,14 +59,14 @@ class Drawing:
 def drawings(run: RunResults) -> Iterator[Drawing]:
     for method, array in run.attributions.items():
         if _is_tensor(method, array):
-            yield Drawing(run, WHOLE_MODEL, method, array, "Summed over channels, where it has any.", 0, _summed)
+            yield Drawing(run, WHOLE_MODEL, method, array, "Summed over any channels or features.", 1, _summed)
     for layer, tensors in run.layers().items():
         for name, array in tensors.items():
             kind = name.partition(".")[0]
             is_link = any(other.startswith(f"{name}.") for other in tensors)
             if kind in _NOT_MAPS or is_link or not _is_tensor(name, array):
                 continue
-            if kind == "attention":
+            if kind == "attention" or (kind == "activation" and meanings(array)[-2:] == ["query", "key"]):
                 yield from _attention_drawings(run, layer, name, array)
             elif kind not in ("activation", "gradient"):
                 yield Drawing(
@@ -160,4 +160,9 @@ def _quantise(values: Floats, signed: bool) -> dict[str, Any]:
     scaled = np.clip((np.where(finite, values, bottom).astype(np.float64) - bottom) / (top - bottom or 1), 0, 1)
     levels = np.where(finite, np.rint(scaled * 254) if top else 127 * signed, NOT_FINITE).astype(np.uint8)
     shown = [float(f"{value:.3g}") for value in (low, high)]
-    return {"shape": values.shape, "range": shown, "flat": low == high, "bytes": base64.b64encode(levels).decode()}
+    return {
+        "shape": values.shape,
+        "range": shown,
+        "flat": low == high,
+        "bytes": base64.b64encode(levels.tobytes()).decode(),
+    }

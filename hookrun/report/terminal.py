@@ -1,7 +1,9 @@
 """A results file, and a survey of a model, as lines for the terminal."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from hookrun.report.summary import Group, by_cause, outcome, run_labels
@@ -12,6 +14,7 @@ from hookrun.verdicts import Row
 MOST_ROWS = 40
 _MOST_RUNS = 12
 _MOST_FIXES = 3
+_FIRED_NOTES = {"repaired": "repaired", "warning": "with a warning"}
 
 
 def report_lines(results: Results, *, everything: bool = False) -> Iterator[str]:
@@ -61,9 +64,6 @@ def _totals(rows: Sequence[Row]) -> str:
     return f"{count(len(rows), 'tensor')}: {', '.join(parts)}, {statuses['skipped']:,} skipped."
 
 
-_FIRED_NOTES = {"repaired": "repaired", "warning": "with a warning"}
-
-
 def _explain(group: Group, sweep: bool, everything: bool) -> Iterator[str]:
     rows = group.rows
     where = some(row.tensor for row in rows)
@@ -96,17 +96,20 @@ def stored_arrays(run: RunResults) -> Iterator[tuple[str, Array]]:
 
 
 def contents_lines(results: Results, *, everything: bool = False) -> Iterator[str]:
-    rows: list[tuple[str, str, str]] = []
-    arrays = ((run, path, array) for run in results.runs for path, array in stored_arrays(run))
-    cut_short = False
-    for run, path, array in arrays:
-        if cut_short := len(rows) == MOST_ROWS and not everything:
-            break
-        axes = " ".join(f"{axis}={size}" for axis, size in zip(array.axes, array.shape, strict=True))
-        rows.append((f"runs/{run.index}/{path}", "text" if array.dtype.kind in "OSU" else array.dtype.name, axes))
-    yield from table(("dataset", "type", "axes"), rows)
-    if cut_short:
-        yield "... and more: `hookrun show --all FILE` lists every dataset."
+    room = sys.maxsize if everything else MOST_ROWS
+    for run in results.runs:
+        arrays = list(islice(stored_arrays(run), room))
+        yield ""
+        yield from table((f"runs/{run.index}/", "type", "axes"), (_describe(*entry) for entry in arrays))
+        room -= len(arrays)
+        if not room:
+            yield "... `hookrun show --all FILE` lists every dataset."
+            return
+
+
+def _describe(path: str, array: Array) -> tuple[str, str, str]:
+    axes = " ".join(f"{axis}={size}" for axis, size in zip(array.axes, array.shape, strict=True))
+    return path, "text" if array.dtype.kind in "OSU" else array.dtype.name, axes
 
 
 def layers_lines(layers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -114,7 +117,7 @@ def layers_lines(layers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         return "-" if layer["shape"] is None else "x".join(map(str, layer["shape"])) or "scalar"
 
     def verdict(layer: Mapping[str, Any]) -> str:
-        return layer["plain_hook"] + (f": {_causes(layer['cause'])}" if layer["cause"] else "")  # type: ignore[no-any-return]
+        return f"{layer['plain_hook']}: {_causes(layer['cause'])}".removesuffix(": ")
 
     cells = ((layer["layer"], layer["type"], shape(layer), verdict(layer)) for layer in layers)
     yield from table(("layer", "type", "output", "plain hook"), cells)
@@ -122,11 +125,13 @@ def layers_lines(layers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         Row(0, layer["layer"], "output", layer["status"], layer["cause"], 0, 0, 0, layer["detail"], layer["fix"])
         for layer in layers
     ]
+    # An output that the target does not use loses nothing but a gradient of zero.
+    rows = [row._replace(status="fired") if row.status == "skipped" and not row.fails_strict else row for row in rows]
     for group in by_cause(rows):
         if group.cause:
             yield from _explain(group, sweep=False, everything=False)
-    failing = [layer for layer in layers if layer["plain_hook"] != "works"]
-    repaired = sum(layer["status"] != "skipped" for layer in failing)
+    failing = [row for row, layer in zip(rows, layers, strict=True) if layer["plain_hook"] != "works"]
+    repaired = sum(row.status != "skipped" for row in failing)
     yield ""
     yield from wrap(
         f"{count(len(layers), 'layer')}: a plain hook fails on {len(failing):,}"

@@ -14,7 +14,8 @@ from hookrun.store import RunResults
 
 _PAGE_BYTES = 6_500_000
 _READ_BYTES = 1 << 30
-_MOST_MAPS = 1000
+_MOST_MAPS = 500
+_MOST_REFUSALS = 8  # a smaller map may fit after a large one has not, but each try takes time
 
 
 class _Pool:
@@ -22,6 +23,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.values: list[Any] = []
+        self.refusals = 0
         self._places: dict[str, int] = {}
         self._room = Allowance(_PAGE_BYTES)
 
@@ -30,6 +32,7 @@ class _Pool:
         if text not in self._places and self._room.spend(len(text) + 5 * sum(map(text.count, "<>&'"))):
             self._places[text] = len(self.values)
             self.values.append(value)
+        self.refusals += text not in self._places
         return self._places.get(text)
 
 
@@ -40,6 +43,8 @@ def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str,
     maps: dict[int, dict[str, Any]] = {}
     for place, drawing in sorted(enumerate(found), key=lambda item: item[1].rank)[:_MOST_MAPS]:
         index = drawing.run.index
+        if pool.refusals > _MOST_REFUSALS:
+            break
         if not reading.spend(drawing.bytes_to_read):
             continue
         if index not in galleries:

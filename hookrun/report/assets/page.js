@@ -13,6 +13,7 @@ function element(tag, className, ...children) {
   return node;
 }
 
+const breakable = (name) => name.split(/(?<=[._=/])/).flatMap((part) => [part, element("wbr", "")]);
 const distinct = (values) => [...new Set(values)];
 const best = (maps) => maps.reduce((first, map) => (map.rank < first.rank ? map : first));
 const headCount = (map) => data.pool[map.frames]?.samples[0]?.length ?? 1;
@@ -77,8 +78,7 @@ function tokenTint(level, signed) {
 function tokens(sample, levels, signed) {
   const words = sample.tokens?.length === levels.length ? sample.tokens : null;
   const spans = [...levels].map((level, at) => {
-    // Tokenizers mark the start of a word with Ġ or ▁.
-    const span = element("span", "", words ? words[at].replace(/^[Ġ▁ ](?=.)/, "") : String(at));
+    const span = element("span", "", words ? words[at].trim() || "␣" : String(at));
     span.style.background = tokenTint(level, signed);
     return span;
   });
@@ -100,13 +100,13 @@ function figure({ map, head, name }, index) {
   let range = frame ? "no finite value" : "not drawn";
   if (frame?.range) range = frame.flat ? `${frame.range[0]} everywhere` : frame.range.map(short).join(" to ");
   if (levels.includes(NOT_FINITE)) range += "; magenta is not finite";
-  return element("figure", "", drawn, element("figcaption", "", element("b", "", name ?? ""), range));
+  return element("figure", "", drawn, element("figcaption", "", name ? element("b", "", ...breakable(name)) : "", range));
 }
 
 const short = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(value));
 
 function about(sample) {
-  const lines = [element("b", "", sample.id)];
+  const lines = [element("b", "", ...breakable(sample.id))];
   if (sample.prediction) lines.push(element("div", "", `predicted: ${sample.prediction}`));
   if (sample.label) lines.push(element("div", "", `label: ${sample.label}`));
   return element("div", "about", ...lines);
@@ -133,7 +133,7 @@ function drawMaps() {
   $("caption").textContent = map.caption + more;
   $("opacity").parentElement.hidden = overTokens;
   drawLegend(frames, overTokens);
-  $("gallery").className = overTokens || shown.length > 2 ? "rows" : shown.length === 2 ? "pairs" : "";
+  $("gallery").className = overTokens || shown.length > 3 ? "rows" : shown.length > 1 ? "few" : "";
   $("gallery").replaceChildren(
     ...data.pool[map.gallery].map((sample, index) =>
       element("div", "sample", element("div", "figures", ...shown.map((view) => figure(view, index))), about(sample)),
