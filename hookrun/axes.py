@@ -75,8 +75,8 @@ class Layout:
         if not self.folded:
             return tensor.movedim(self.axis, 0)
         if self.interleaved:
-            return tensor.unflatten(self.axis, (-1, count)).movedim((self.axis + 1, self.axis), (0, 1))
-        return tensor.unflatten(self.axis, (count, -1)).movedim((self.axis, self.axis + 1), (0, 1))
+            return torch.unflatten(tensor, self.axis, (-1, count)).movedim((self.axis + 1, self.axis), (0, 1))
+        return torch.unflatten(tensor, self.axis, (count, -1)).movedim((self.axis, self.axis + 1), (0, 1))
 
     def rows(
         self,

@@ -1,7 +1,8 @@
 """From the patterns that a user typed to a model's modules."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import nn
 
@@ -14,7 +15,8 @@ class Layers:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.by_name = {
+        self.entry: Callable[..., Any] = model  # what a forward pass calls
+        self.by_name: dict[str, nn.Module] = {
             # torch.compile's wrapper is no part of the names that the user knows; what it wraps takes its place.
             ".".join(part for part in name.split(".") if part != "_orig_mod") or ROOT: module
             for name, module in model.named_modules(remove_duplicate=False)

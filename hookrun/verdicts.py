@@ -7,6 +7,8 @@ from typing import NamedTuple
 from hookrun.records import Finding, Findings, Key
 
 _GRADIENTS = ("gradient", "input_gradient", "attention_gradient")
+_NOT_CALLED = {"fused_attention", "weights_used_directly", "container", "children_only"}
+_NOT_CALLED |= {"train_only", "never_called", "replaced", "torchscript"}
 _UNKNOWN = Finding(
     "unknown", "Nothing was recorded, and no known cause fits.", "Report this as a bug, with the model.", skips=True
 )
@@ -88,12 +90,6 @@ def report_rows(
                 )
             )
     return rows
-
-
-_NOT_CALLED = frozenset(
-    ("fused_attention", "weights_used_directly", "container", "children_only")
-    + ("train_only", "never_called", "replaced", "torchscript")
-)
 
 
 def _explain(key: Key, known: list[Finding], tally: Tally, status: str, calls: int, samples: int) -> dict[str, Finding]:

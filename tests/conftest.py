@@ -56,3 +56,42 @@ def hookrun_cli(capsys, monkeypatch, tmp_path) -> Callable[..., Outcome]:
         return Outcome(status, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def snapshot():
+    """A function that sums up everything about a model, and about torch, that a run could disturb."""
+    import random
+
+    import numpy as np
+    import torch
+    from torch.nn.modules import module as torch_module
+
+    def summary(value):
+        if isinstance(value, torch.Tensor):
+            grad = value.grad.tolist() if value.is_leaf and value.grad is not None else None
+            return id(value), value.dtype, value.device, value.stride(), value.requires_grad, value.tolist(), grad
+        if isinstance(value, dict):
+            return {key: summary(item) for key, item in value.items()}
+        return value if isinstance(value, bool | int | float | str | None) else id(value)
+
+    def take(model):
+        modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+        return {
+            "modules": [summary(vars(module)) for module in modules],
+            "modes": [module.training for module in model.modules()],
+            "state": summary(dict(model.named_parameters())),
+            "global hooks": [len(table) for name, table in vars(torch_module).items() if name.endswith("_hooks")],
+            "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+            "switches": (
+                torch.is_grad_enabled(),
+                torch.backends.mha.get_fastpath_enabled(),
+                torch.backends.cuda.flash_sdp_enabled(),
+                torch.are_deterministic_algorithms_enabled(),
+                torch.get_num_threads(),
+                torch._C._len_torch_function_stack(),
+                torch.utils.checkpoint.CheckpointFunction,
+            ),
+        }
+
+    return take

@@ -76,4 +76,4 @@ def parts(scene: Scene, count: int) -> Iterator[slice]:
 def at_copies(scene: Scene, function: Callable[[Tensor, Tensor], Tensor], points: Tensor) -> Tensor:
     """`function` at points of shape (copy, sample, ...)."""
     owners = torch.arange(len(scene.point), device=points.device).repeat(len(points))
-    return function(points.flatten(0, 1), owners).unflatten(0, points.shape[:2])
+    return torch.unflatten(function(points.flatten(0, 1), owners), 0, points.shape[:2])

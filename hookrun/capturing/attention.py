@@ -63,7 +63,7 @@ class AttentionTap:
             weights = _probabilities(query, key, call)
             zero = zero_like(weights) if probe else None
             self._found(AttentionMap(weights.detach().clone(), zero, lambda: True))
-            return functional.dropout(weights if zero is None else weights + zero, call["dropout_p"]) @ value
+            return functional.dropout(weights if zero is None else weights + zero, call["dropout_p"]).matmul(value)
         output: Tensor = kernel(**call)
         with torch.no_grad():
             weights = _probabilities(query, key, call)

@@ -14,8 +14,9 @@ from torch.nn.modules import module as torch_module
 from hookrun.capturing.frames import model_line, running_modules
 from hookrun.capturing.modes import Function, SeeThroughMode
 from hookrun.capturing.repairs import Repairs
-from hookrun.capturing.state import preserved, seeded
+from hookrun.capturing.state import preserved
 from hookrun.patterns import ROOT
+from hookrun.seeding import seeded
 from hookrun.sites import Layers
 
 _TABLES = {

@@ -40,7 +40,7 @@ class Probe(NamedTuple):
 
 
 def open_leaf(leaf: Tensor | PackedSequence, real: Tensor | None = None) -> Opened:
-    """`real` flags the positions (sample, token) that count, where the model's fast path would have dropped the rest."""
+    """`real` flags the positions (sample, token) that count, where a fast path would have dropped the rest."""
     if isinstance(leaf, PackedSequence):
         _, *order = leaf
         return Opened(leaf.data, lambda data: PackedSequence(data, *order), lambda data: _unpack(data, order))
@@ -80,7 +80,7 @@ def _pad(rows: Sequence[Tensor]) -> Value:
     sizes = torch.tensor([row.shape for row in rows])
     padded = rows[0].new_zeros(len(rows), *sizes.amax(0).tolist())
     for index, row in enumerate(rows):
-        padded[(index, *map(slice, row.shape))] = row
+        padded[index][tuple(map(slice, row.shape))] = row
     return Value(padded, sizes)
 
 

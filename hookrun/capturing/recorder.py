@@ -64,7 +64,7 @@ class Recorder:
         """The model's output, or None if the pass was stopped early. The modes `beneath` see each call after ours."""
         with self.attached(*beneath):
             try:
-                return self.layers.model(*batch.args, **batch.kwargs)
+                return self.layers.entry(*batch.args, **batch.kwargs)
             except _Done:
                 return None
 
@@ -142,7 +142,7 @@ class Recorder:
         copied = self.wants_probe(layer, "gradient") and layer not in self.repairs.pure and not aliased
         if not (probed or copied or "input" in self.wanted[layer]):
             return args, kwargs
-        given = {**dict(enumerate(args)), **kwargs}
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         alone = list(trees.leaves(given)) == [".0"]
 
         def each(path: str, leaf: Any) -> Any:

@@ -1,4 +1,235 @@
-class Diverged(Exception): ...
+"""Faster ways to compute the same convolutions and linear layers, between the tensors that are recorded.
+
+Nothing in the model is changed: a mode answers its calls from prepared copies of the weights.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hookrun import trees
+from hookrun.capturing.modes import Function, SeeThroughMode, named_arguments
+
+_PARAMETERS = {
+    "conv2d": "input weight bias stride padding dilation groups",
+    "linear": "input weight bias",
+    "batch_norm": "input running_mean running_var weight bias training momentum eps",
+}
+_ACTIVATIONS = {"relu": "relu", "relu_": "relu", "gelu": "gelu", "silu": "swish"}  # to oneDNN's names
+_METADATA = ("dim", "ndim", "shape", "size", "dtype", "device", "requires_grad", "is_nested", "layout", "_version")
+_onednn: Any = torch.ops.mkldnn
 
 
-class Rewrites: ...
+class Diverged(Exception):
+    """The model did not do next what it did when the rewrites were planned."""
+
+
+@dataclass
+class _Layer:
+    """A weight, and the operations that are the only users of its result, one after another."""
+
+    weight: Tensor
+    bias: Tensor | None
+    followers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    prepared: dict[Any, Any] = field(default_factory=dict)
+
+    def effective(self, folded: bool) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias, with the batch norm after them worked in if `folded`."""
+        if folded not in self.prepared:
+            weight, bias = self.weight.detach(), None if self.bias is None else self.bias.detach()
+            if folded:
+                norm = self.followers[0][1]
+                statistics = (norm["running_mean"], norm["running_var"], norm.get("eps", 1e-5))
+                fused = nn.utils.fuse_conv_bn_weights(weight, bias, *statistics, norm.get("weight"), norm.get("bias"))
+                weight, bias = (part.detach() for part in fused)
+            self.prepared[folded] = weight, bias
+        weight, bias = self.prepared[folded]
+        return weight, bias
+
+    def cached(self, key: Any, make: Function, *args: Any) -> Any:
+        if key not in self.prepared:
+            self.prepared[key] = make(*args)
+        return self.prepared[key]
+
+
+@dataclass
+class Rewrites:
+    channels_last: bool
+    onednn_convolutions: bool  # with weights packed once, and the activation after them fused in
+    onednn_linear: bool
+    layers: dict[int, _Layer] = field(default_factory=dict)  # by the id of the weight; empty until a pass has planned
+
+    def planner(self) -> SeeThroughMode:
+        return _Planner(self.layers)
+
+    def mode(self, half: bool, as_planned: bool) -> SeeThroughMode:
+        """On an input of another size the model may take other steps, so each operation then stays on its own."""
+        return _Rewriter(self, half, as_planned)
+
+    def describe(self) -> dict[str, Any]:
+        convolutions = [layer for layer in self.layers.values() if layer.weight.ndim == 4]
+        folded = sum(name == "batch_norm" for layer in convolutions for name, _ in layer.followers)
+        changes = {
+            "channels_last": self.channels_last and len(convolutions),
+            "batch_norms_folded": folded,
+            "onednn_convolutions": self.onednn_convolutions and len(convolutions),
+            "onednn_linear": self.onednn_linear and len(self.layers) - len(convolutions),
+        }
+        return {name: count for name, count in changes.items() if count}
+
+
+class _Planner(SeeThroughMode):
+    """Follows each result to its users. The recorder's copies count as users, so nothing recorded is rewritten away."""
+
+    def __init__(self, layers: dict[int, _Layer]) -> None:
+        super().__init__()
+        self._layers, self._repeated = layers, set[int]()
+        self._results: dict[int, tuple[Tensor, _Layer, int]] = {}  # with how many followers led to it
+        self._closed: set[int] = set()
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        if name in _METADATA:
+            return result
+        call = named_arguments(_PARAMETERS.get(name, "input"), args, kwargs)
+        for tensor in trees.tensors((args, kwargs)):
+            if id(tensor) in self._results:
+                _, layer, depth = self._results[id(tensor)]
+                first_use = depth == len(layer.followers) and id(layer) not in self._closed
+                if first_use and tensor is call.get("input") and _can_follow(layer, name, call):
+                    layer.followers.append((name, {key: value for key, value in call.items() if key != "input"}))
+                    self._results[id(result)] = result, layer, depth + 1
+                else:
+                    del layer.followers[depth:]
+                    self._closed.add(id(layer))
+        if name in ("conv2d", "linear") and _is_rewritable(call):
+            key = id(call["weight"])
+            if key in self._layers:  # a shared weight has other followers at each call
+                self._layers[key].followers.clear()
+                self._closed.add(id(self._layers[key]))
+            else:
+                self._layers[key] = _Layer(call["weight"], call.get("bias"))
+                self._results[id(result)] = result, self._layers[key], 0
+        return result
+
+
+def _is_rewritable(call: dict[str, Any]) -> bool:
+    given, weight = call["input"], call["weight"]
+    constant = all(_is_constant(part) for part in (weight, call.get("bias")))
+    plain = type(given) is Tensor and not given.is_nested and given.layout == torch.strided and given.numel() > 0
+    return constant and plain and (given.ndim == 4 if weight.ndim == 4 else weight.ndim == 2 <= given.ndim)
+
+
+def _is_constant(part: Tensor | None) -> bool:
+    return part is None or (type(part) is nn.Parameter and not part.requires_grad and part.dtype == torch.float32)
+
+
+def _can_follow(layer: _Layer, name: str, call: dict[str, Any]) -> bool:
+    if name == "batch_norm":
+        fixed = not call.get("training") and _is_constant(call.get("weight")) and _is_constant(call.get("bias"))
+        return fixed and layer.weight.ndim == 4 and not layer.followers
+    return name in _ACTIVATIONS and all(earlier == "batch_norm" for earlier, _ in layer.followers)
+
+
+class _Rewriter(SeeThroughMode):
+    def __init__(self, rewrites: Rewrites, half: bool, as_planned: bool) -> None:
+        super().__init__()
+        self._rewrites, self._half, self._as_planned = rewrites, half, as_planned
+        self._ahead: dict[int, tuple[Tensor, list[str]]] = {}  # results that already hold the operations to come
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._ahead and name not in _METADATA:
+            for tensor in trees.tensors((args, kwargs)):
+                if id(tensor) in self._ahead:
+                    return self._pass_on(tensor, name)
+        if name == "conv2d" or name == "linear":
+            call = named_arguments(_PARAMETERS[name], args, kwargs)
+            layer = self._rewrites.layers.get(id(call["weight"]))
+            if layer is not None and layer.bias is call.get("bias") and _is_rewritable(call):
+                return self._compute(layer, call)
+        return function(*args, **kwargs)
+
+    def _pass_on(self, tensor: Tensor, name: str) -> Tensor:
+        done = self._ahead[id(tensor)][1]
+        if done.pop(0) != name:
+            raise Diverged
+        if not done:
+            del self._ahead[id(tensor)]
+        return tensor
+
+    def _compute(self, layer: _Layer, call: dict[str, Any]) -> Tensor:
+        given: Tensor = call["input"]
+        is_convolution, graph = layer.weight.ndim == 4, given.requires_grad and torch.is_grad_enabled()
+        followers = layer.followers if self._as_planned else []
+        onednn = not self._half and given.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if is_convolution:
+            onednn &= self._rewrites.onednn_convolutions and not graph and not isinstance(call.get("padding"), str)
+        else:
+            onednn &= self._rewrites.onednn_linear
+        followers = [(name, more) for name, more in followers if name == "batch_norm" or (onednn and not graph)]
+        folded = any(name == "batch_norm" for name, _ in followers)
+        fused: tuple[Any, ...] = ("none", [], "")
+        if followers and (name := followers[-1][0]) in _ACTIVATIONS:
+            fused = (_ACTIVATIONS[name], [], followers[-1][1].get("approximate", "none") if name == "gelu" else "")
+        if is_convolution:
+            result = self._convolve(layer, call, folded, fused if onednn else None)
+        else:
+            result = _linear(layer, given, fused, graph) if onednn else functional.linear(**call)
+        if followers:
+            self._ahead[id(result)] = result, [name for name, _ in followers]
+        return result
+
+    def _convolve(self, layer: _Layer, call: dict[str, Any], folded: bool, fused: tuple[Any, ...] | None) -> Tensor:
+        weight, bias = layer.effective(folded)
+        given = call["input"]
+        if self._rewrites.channels_last:
+            given = given.contiguous(memory_format=torch.channels_last)
+        if fused is None:
+            if self._rewrites.channels_last:
+                weight = layer.cached(("last", folded), lambda: weight.contiguous(memory_format=torch.channels_last))
+            call.update(input=given, weight=weight, bias=bias)
+            return functional.conv2d(**call)
+        steps = [_pair(call.get(name, default)) for name, default in (("padding", 0), ("stride", 1), ("dilation", 1))]
+        geometry = (*steps, call.get("groups", 1))
+        # Packed for a fixed batch size, so that the results do not depend on which batch came first.
+        size = [8, *given.shape[1:]]
+        packed = layer.cached(("packed", folded), _onednn._reorder_convolution_weight, weight, *geometry, size)
+        result: Tensor = _onednn._convolution_pointwise(given, packed, bias, *geometry, *fused)
+        return result
+
+
+def _pair(value: Any) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (2 // len(values))
+
+
+def _linear(layer: _Layer, given: Tensor, fused: tuple[Any, ...], graph: bool) -> Tensor:
+    flat = given.reshape(-1, given.shape[-1])
+    result: Tensor = _Linear.apply(flat, layer) if graph else _product(flat, layer, fused)
+    return result.view(*given.shape[:-1], -1)
+
+
+def _product(flat: Tensor, layer: _Layer, fused: tuple[Any, ...] = ("none", [], ""), transposed: bool = False) -> Any:
+    weight, bias = layer.effective(False)
+    packed = layer.cached(("packed", transposed), _pack_linear, weight.T if transposed else weight)
+    return _onednn._linear_pointwise(flat.contiguous(), packed, None if transposed else bias, *fused)
+
+
+def _pack_linear(weight: Tensor) -> Any:
+    return _onednn._reorder_linear_weight(weight.contiguous(), 1024)
+
+
+class _Linear(torch.autograd.Function):
+    """The weights are constants, so the backward pass is one product and nothing needs saving."""
+
+    @staticmethod
+    def forward(ctx: Any, flat: Tensor, layer: _Layer) -> Any:
+        ctx.layer = layer
+        return _product(flat, layer)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return _product(gradients[0], ctx.layer, transposed=True), None

@@ -1,11 +1,9 @@
 """Changes to a model, and to torch, that undo themselves."""
 
-import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -62,20 +60,3 @@ def preserved(model: nn.Module) -> Iterator[None]:
             module._buffers[name] = buffer
             if not torch.equal(buffer, values):
                 buffer.data = buffer.data.resize_as_(values).copy_(values)
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed every global random generator that a model may draw from, and put its state back afterwards."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        if device.type in ("cuda", "mps"):
-            backend = getattr(torch, device.type)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-        yield

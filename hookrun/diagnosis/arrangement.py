@@ -44,6 +44,10 @@ class Arranged:
     alone: bool = False  # right only when the samples are run one at a time
     steady: bool = True  # every example gives it, in any company
 
+    @property
+    def reordered(self) -> bool:
+        return _REORDERED in self.findings or _RAGGED in self.findings or not self.steady
+
     def has(self, cause: str) -> bool:
         return any(finding.cause == cause for finding in self.findings)
 
@@ -147,9 +151,9 @@ class Arrangement:
         fitting = [self._described(key, layout) for layout in _candidates(singles, batches)]
         if not self.runs_alone:
             return self._among_batches(key, fitting, batches)
-        errors = [(self._error(layout, singles, batches), layout) for layout in fitting]
-        error, layout = min(errors, key=lambda pair: pair[0], default=(torch.inf, None))
-        if layout is None or error == torch.inf:
+        errors = {layout: self._error(layout, singles, batches) for layout in fitting}
+        layout, error = min(errors.items(), key=lambda pair: pair[1], default=(Layout(None, 0), torch.inf))
+        if error == torch.inf:
             return self._unbatchable(key, singles, list(batches.values()))
         arranged = Arranged(layout, _moved(key, layout), alone=layout.folded and self._seen.data_dependent)
         if error <= self._tolerance:
@@ -241,9 +245,11 @@ def _alone_layout(singles: list[Value], batches: list[Value]) -> Layout:
     """Drops the axis that is 1 for a sample alone and grows in a batch, if there is one."""
     tensor = singles[0].tensor
     for axis in range(tensor.ndim):
-        if all(value.tensor.shape[axis : axis + 1] == (1,) for value in singles):
-            if not batches or any(value.tensor.shape[axis : axis + 1] != (1,) for value in batches):
-                return Layout(axis, tensor.ndim)
+        alone, together = (
+            [value.tensor.shape[axis : axis + 1] == (1,) for value in each] for each in (singles, batches)
+        )
+        if all(alone) and not (together and all(together)):
+            return Layout(axis, tensor.ndim)
     return Layout(None, tensor.ndim)
 
 

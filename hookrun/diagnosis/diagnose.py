@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +40,7 @@ class Question:
     target: Target
     has_logits: bool | None = None  # as the model's source declares
     axes: Sequence[str] = ()
+    sum_if_no_logits: bool = False
 
 
 @dataclass
@@ -60,6 +62,8 @@ class Diagnosis:
     input_shapes: list[Any] = field(default_factory=list)  # the first example's
     floats: set[Key] = field(default_factory=set)
     unsteady: set[Key] = field(default_factory=set)  # what some examples give and others do not
+    only_alone: set[Key] = field(default_factory=set)  # what is in the samples' order only when they run alone
+    examined: bool = True
     classes: int | None = None
     largest_bytes: int = 0  # of any tensor that the model makes, for each sample
 
@@ -91,6 +95,8 @@ class _Examination:
         as_it_came, seen = self._get_model_going()
         witness, by_layer = self._get_layers_firing(as_it_came, seen)
         readout = Readout(self.question.target, self._logits(seen))
+        if not readout.exists and self.question.sum_if_no_logits:
+            readout.target = "sum"
         geometry = self._geometry(seen)
         function = readout.values if callable(readout.target) and self.differentiates else None
         arrangement = Arrangement(self.dry, self.values_wanted, self.repairs, seen, geometry, function)
@@ -121,6 +127,7 @@ class _Examination:
             input_shapes=[tensor.shape for tensor in self.dry.examples[0].inputs],
             floats={key for key in taken if values[key].tensor.is_floating_point()},
             unsteady={key for key, each in taken.items() if not each.steady},
+            only_alone={at for key, each in taken.items() if each.reordered for at in (key, gradient_key(key))},
             largest_bytes=seen.largest_bytes // len(self.samples),
         )
         if not diagnosis.alone and (logits := arranged.get(output_key(readout.logits or ""))) and logits.alone:
@@ -137,19 +144,17 @@ class _Examination:
 
     def _get_model_going(self) -> tuple[Any, Watch]:
         """Find a batch size and a graph mode in which the model runs with no hook on it."""
-        as_it_came, failure = None, ModelRaised()
-        graphs = [self.graph] if self.modes.no_grad is True else [self.graph, not self.graph]
-        for self.graph, self.samples in [
-            (g, s) for g in graphs for s in (self.dry.examples[:2], self.dry.examples[:1])
-        ]:
+        usual, failures = self.graph, []
+        for graph, count in product([usual] if self.modes.no_grad is True else [usual, not usual], (2, 1)):
+            self.graph, self.samples = graph, self.dry.examples[:count]
             try:
-                as_it_came = self.dry.run(Recorder(self.dry.layers, {}, self.repairs), self.samples, graph=self.graph)
+                as_it_came = self.dry.run(Recorder(self.dry.layers, {}, self.repairs), self.samples, graph=graph)
                 break
             except ModelRaised as raised:
-                failure = raised if failure.__cause__ is None or len(self.samples) == 1 < len(graphs) else failure
+                failures.append(raised)
         else:
-            raise failure
-        self.repairs.keep_graph = self.modes.no_grad is False or self.graph != graphs[0] == False  # noqa: E712
+            raise failures[0]
+        self.repairs.keep_graph = self.graph and (self.modes.no_grad is False or not usual)
         try:
             seen = watch(self.dry, self.samples, self.repairs)
         except ModelRaised:
@@ -181,9 +186,9 @@ class _Examination:
             repairs.native_attention_off |= fast_path is False or bool(from_fast_path)
             repairs.fused_kernels_off = fast_path is False
         repairs.once_nested = from_fast_path
-        if repairs.describe() != before or any("attention" in kinds for kinds in self.values_wanted.values()):
-            witness, found, output = self._witness() if repairs.describe() != before else (witness, found, output)
-            self._note_move(witness.values, self.dry.moved(output, as_it_came, self.samples))
+        if repairs.describe() != before:
+            witness, found, output = self._witness()
+        self._note_move(witness.values, self.dry.moved(output, as_it_came, self.samples))
         repairs.native_attention_off |= fast_path is not True and seen.uses_multihead and trainable
         repairs.checkpoints_off = self.differentiates
         repairs.pure = witness.calls.keys() - {layer for (layer, _), v in witness.visits.items() if v.wrote_input}
@@ -204,12 +209,10 @@ class _Examination:
             return path
         if declared is None and getattr(self.dry.layers.model, "num_classes", None) == 0:
             declared = False
-        named = path == ".logits" or self.question.target in ("label", "loss")
-        return (
-            path
-            if (named or seen.ends_in_head(trees.leaves(seen.output)[path]) if declared is None else declared)
-            else None
-        )
+        if declared is None:
+            named = path == ".logits" or self.question.target in ("label", "loss")
+            declared = named or seen.ends_in_head(trees.leaves(seen.output)[path])
+        return path if declared else None
 
     def _geometry(self, seen: Watch) -> Geometry:
         example = self.dry.examples[0]

@@ -15,9 +15,10 @@ from hookrun.batch import Batch, Sample, collate
 from hookrun.capturing.modes import SeeThroughMode
 from hookrun.capturing.probes import open_leaf
 from hookrun.capturing.recorder import Recorder
-from hookrun.capturing.state import preserved, seeded
+from hookrun.capturing.state import preserved
 from hookrun.errors import HookrunError
 from hookrun.records import Key
+from hookrun.seeding import seeded
 from hookrun.sites import Layers
 
 T = TypeVar("T")

@@ -84,7 +84,7 @@ class Geometry:
 
     def _all_grids(self) -> set[Shape]:
         """Those seen, and their halvings: patches are also merged by reshaping."""
-        grids = set()
+        grids: set[Shape] = set()
         for height, width in self.grids | {self.picture or (1, 1)}:
             grids.add((height, width))
             while min(height, width) > 3:

@@ -23,7 +23,18 @@ _FUSED = ("attention", "attn", "flash", "fmha")
 _READS = (*ESCAPES, "__bool__", "__int__", "__index__", "__contains__", "equal", "allclose", "is_nonzero")
 _SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms", "repeat_interleave")
 _SORTS = ("sort", "argsort")
-_PROJECTIONS = ("linear", "conv1d", "conv2d", "conv3d", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum")
+_PROJECTIONS: tuple[str, ...] = (
+    "linear",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "matmul",
+    "__matmul__",
+    "mm",
+    "addmm",
+    "bmm",
+    "einsum",
+)
 _PROJECTIONS += ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "bilinear")
 _NORMS = ("batch_norm", "layer_norm", "group_norm", "rms_norm", "instance_norm")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")

@@ -34,11 +34,12 @@ class Bench:
     def __init__(self, config: Config, supplied: Supplied) -> None:
         self.config = config
         self.placement = Placement(config)
-        self.target: Target = supplied.target or config.target
+        self.target: Target = config.target if supplied.target is None else supplied.target
         if isinstance(self.target, str) and ":" in self.target:
             self.target = load_function(self.target, "target")
         self.subject = build_model(config, supplied.model)
         self.layers = Layers(self.subject.module)
+        self.model_bytes = sum(p.nbytes for p in self.subject.module.parameters() if not nn.parameter.is_lazy(p))
         self.samples = open_samples(config, self.subject, supplied.dataset)
         examples, placement = load_examples(self.samples), self.placement
         self.dry = DryRuns(self.layers, examples, placement.place, placement.device, config.seed, placement.rounding)

@@ -12,12 +12,13 @@ from hookrun.errors import BadInput
 from hookrun.patterns import ROOT
 from hookrun.records import Key
 from hookrun.runner.bench import Bench
+from hookrun.runner.tuning import plain_example
 
 _LAST_FEW = 40  # the answer is nearly always among the last layers to run, and the rest cost time to examine
 
 
 def last_attention_layer(bench: Bench) -> str:
-    diagnosis = bench.diagnose({layer: ("attention",) for layer in _running(bench)}, no_grad="auto")
+    diagnosis = bench.diagnose(dict.fromkeys(_running(bench), ("attention",)), no_grad="auto")
     found = {key.layer for key in diagnosis.layouts if key.name == "attention"}
     innermost = found - {above for layer in found for above in bench.layers.ancestors(layer)}
     if not innermost:
@@ -26,14 +27,13 @@ def last_attention_layer(bench: Bench) -> str:
 
 
 def last_layer_reaching_target(bench: Bench) -> str:
-    """The last layer whose positions reach the target: in a vision transformer the last few feed only its class token."""
+    """The last layer whose positions reach the target. A vision transformer's last few feed only its class token."""
     running = _running(bench)
     for layers in (running[-_LAST_FEW:], running) if len(running) > _LAST_FEW else (running,):
-        wanted = {layer: ("activation", "gradient") for layer in layers}
+        wanted = dict.fromkeys(layers, ("activation", "gradient"))
         diagnosis = bench.diagnose(wanted, no_grad="auto", fast_path=True)
         with bench.engine(wanted, diagnosis) as engine:
-            engine.half = False
-            rows = next(engine.record(bench.dry.examples[: 1 if diagnosis.runs_alone else 2])).rows
+            rows = plain_example(engine, bench).rows
         order = {call: position for position, call in enumerate(diagnosis.returned)}
         keys = sorted((k for k in rows if k.kind == "activation"), key=lambda k: order.get((k.layer, k.call), -1))
         spread = [key for key in keys if _per_position(rows[key]).numel() > 1]

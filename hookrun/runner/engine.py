@@ -1,29 +1,27 @@
 """The real forward and backward passes, checked against what the dry runs led us to expect."""
 
 import logging
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from hookrun import trees
 from hookrun.axes import Layout, Rows
 from hookrun.batch import Batch, Sample, collate
 from hookrun.capturing.modes import SeeThroughMode
 from hookrun.capturing.probes import Value
 from hookrun.capturing.recorder import Recorder, Wanted
-from hookrun.capturing.rewrites import Diverged, Rewrites
-from hookrun.capturing.state import seeded
+from hookrun.capturing.rewrites import Rewrites
 from hookrun.diagnosis import Diagnosis
-from hookrun.diagnosis.dry import GRADIENT_KINDS, difference, value_key
+from hookrun.diagnosis.dry import GRADIENT_KINDS, difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
 from hookrun.records import Finding, Findings, Key
 from hookrun.runner.placement import Placement
+from hookrun.seeding import sample_seed, seeded
 from hookrun.sites import Layers
 
 log = logging.getLogger("hookrun")
@@ -40,9 +38,13 @@ _MISPLACED = Finding(
 class Outcome:
     batch: Batch
     rows: dict[Key, Rows]
-    predicted: Tensor | None
+    scores: Tensor | None  # (sample, class)
     target: Tensor | None
     findings: Findings = field(default_factory=dict)
+
+    @property
+    def predicted(self) -> Tensor | None:
+        return None if self.scores is None else self.scores.argmax(1)
 
 
 class _Unforeseen(Exception):
@@ -91,6 +93,7 @@ class Engine:
             log.warning("Out of memory with %d samples a batch; going on with %d.", len(samples), self.limit)
         elif self.rewrites is not None and not isinstance(error, _Unforeseen):
             self.rewrites = None
+            log.info("The model took an unforeseen path, so it runs without rewrites from here on.")
         elif "modified by an inplace operation" in str(error) and not repairs.copy_saved:
             repairs.copy_saved = True
             self._note(SAVED_COPIES, [key for key in self._expected if key.kind in GRADIENT_KINDS])
@@ -103,25 +106,27 @@ class Engine:
         for key in keys:
             self._findings.setdefault(key, []).append(finding)
 
-    def once(self, samples: Sequence[Sample], predicted: Tensor | None = None) -> Outcome:
+    def once(
+        self, samples: Sequence[Sample], predicted: Tensor | None = None, beneath: SeeThroughMode | None = None
+    ) -> Outcome:
         """One batch. `predicted` fixes the classes that `target=predicted` is about."""
 
         def compute(half: bool) -> tuple[Outcome, dict[Key, Tensor]]:
-            outcome = self._pass(self.placement.place(collate(samples)), predicted, half)
+            outcome = self._pass(self.placement.place(collate(samples)), predicted, half, beneath)
             return outcome, {key: rows.tensor for key, rows in outcome.rows.items()}
 
         return self.within_range(compute)
 
-    def _pass(self, batch: Batch, predicted: Tensor | None, half: bool) -> Outcome:
+    def _pass(self, batch: Batch, predicted: Tensor | None, half: bool, beneath: SeeThroughMode | None) -> Outcome:
         diagnosis, readout = self.diagnosis, self.diagnosis.readout
         recorder = Recorder(self.layers, self.wanted, diagnosis.repairs)
         recorder.stop_after = diagnosis.stop_after
-        same_input = [tensor.shape[1:] for tensor in batch.inputs] == diagnosis.input_shapes
+        same_input = self._is_like_examples(batch)
         if not same_input and len(recorder.wanted) < len(diagnosis.returned):
             recorder.stop_after = None  # a layer that is called again and again may be called more for this size
         with self.running(batch, diagnosis.needs_graph):
             with self.placement.autocast(half):
-                output = recorder.run(batch, *self.modes(half))
+                output = recorder.run(batch, *([beneath] if beneath else self.modes(batch, half)))
             scores = readout.scores(output, batch) if output is not None else None
             target = readout.values(output, batch, predicted) if diagnosis.needs_graph else None
             values = dict(recorder.values)
@@ -132,18 +137,21 @@ class Engine:
         values = {key: value for key, value in values.items() if key not in self._withheld}
         rows = self._split(values, batch, same_input)
         return Outcome(
-            batch, rows, None if scores is None else scores.argmax(1), None if target is None else target.detach()
+            batch, rows, None if scores is None else scores.detach(), None if target is None else target.detach()
         )
 
     @contextmanager
     def running(self, batch: Batch, graph: bool) -> Iterator[None]:
-        seed = zlib.crc32(f"{self.seed} {batch.samples[0].index}".encode())
+        seed = sample_seed(self.seed, -1 - batch.samples[0].index)  # apart from the seeds of the samples' loading
         graph = graph or self.diagnosis.repairs.keep_graph
         with seeded(seed, self.placement.device), torch.inference_mode(False), torch.set_grad_enabled(graph):
             yield
 
-    def modes(self, half: bool) -> list[SeeThroughMode]:
-        return [self.rewrites.mode(half)] if self.rewrites else []
+    def modes(self, batch: Batch, half: bool) -> list[SeeThroughMode]:
+        return [self.rewrites.mode(half, self._is_like_examples(batch))] if self.rewrites else []
+
+    def _is_like_examples(self, batch: Batch) -> bool:
+        return [tensor.shape[1:] for tensor in batch.inputs] == self.diagnosis.input_shapes
 
     def _split(self, values: dict[Key, Value], batch: Batch, same_input: bool) -> dict[Key, Rows]:
         count, can_go_alone = len(batch), len(batch) > 1 and self.diagnosis.runs_alone

@@ -3,6 +3,7 @@
 import re
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -63,7 +64,7 @@ def model_failure(error: BaseException, example: Sample, where: str) -> HookrunE
         return RunFailed("Out of memory in the dry runs. Ask for fewer layers, or use a smaller preprocess.size.")
     if not isinstance(error, TypeError | IndexError) and not _MISMATCH.search(str(error)):
         return RunFailed(f"On {where} the model raised {explain(error)}.")
-    given = {**dict(enumerate(example.args)), **example.kwargs}
+    given: dict[Any, Any] = {**dict(enumerate(example.args)), **example.kwargs}
     shapes = ", ".join(
         f"{'' if path == '.0' else path[1:] + ' '}{str(leaf.dtype).removeprefix('torch.')} {tuple(leaf.shape)}"
         for path, leaf in trees.leaves(given).items()

@@ -133,7 +133,7 @@ class Explainer:
                 layout for key, layout in diagnosis.layouts.items() if key.layer in layers and key.kind == "activation"
             ]
             if seen and not any(has_map_positions(layout.axes) for layout in seen):
-                return f"{layers[0]} has no grid or sequence to lay a map on (leave layers unset, or name its axes with axes=)"
+                return f"{layers[0]} has no grid or sequence to lay a map on (leave layers unset, or set axes=)"
         elif method not in LAYER_METHODS and self._input is None:
             return "it has neither a float input nor an embedding of its tokens"
         return None
@@ -142,7 +142,7 @@ class Explainer:
         """Found by asking the model for everything that any method needs."""
         layers = list(bench.layers.select(["**", ROOT]).values())
         layers = [*layers[:3], *layers[-12:]]
-        asked = {method: layers for method in LAYER_METHODS} | {m: [""] for m in INPUT_METHODS + ATTENTION_METHODS}
+        asked = dict.fromkeys(LAYER_METHODS, layers) | {m: [""] for m in INPUT_METHODS + ATTENTION_METHODS}
         diagnosis = bench.diagnose(self._needs(asked))
         self._locate(diagnosis, bench)
         fitting = [method for method, layers in asked.items() if not self._misfit(method, layers, diagnosis, bench)]
@@ -248,11 +248,14 @@ class Explainer:
             with with_weights(engine, self._fresh):
                 blind = self._maps(engine, engine.once(outcome.batch.samples, outcome.predicted), batch_size)
             for key in maps.keys() & blind.keys():
-                ours, theirs = (maps[key].tensor, blind[key].tensor)
-                if key in relevance:
-                    ours, theirs = relevance[key], metrics.by_position(blind[key])
+                ours, theirs = (_flat_or_whole(rows) for rows in (maps[key], blind[key]))
                 found[name(key, "randomization")] = metrics.rank_correlation(ours, theirs, outcome.batch.mask)
         return {key: Rows.plain(tensor) for key, tensor in found.items()}
+
+
+def _flat_or_whole(rows: Rows) -> Tensor:
+    flat = metrics.by_position(rows)
+    return rows.tensor if flat is None else flat
 
 
 def _is_captum(method: str) -> bool:

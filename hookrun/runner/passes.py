@@ -44,8 +44,8 @@ class Pass:
         self._bench: Bench | None = bench
         self.samples = bench.samples
         self.weights_digest = weights_digest(bench.layers.model)
-        self.target_digest = source_digest(bench.config.target) if ":" in str(bench.config.target) else None
-        self.model_bytes = sum(p.nbytes for p in bench.layers.model.parameters() if not tuning.is_lazy(p))
+        self.target_digest = source_digest(target) if ":" in (target := str(bench.config.target)) else None
+        self.model_bytes = bench.model_bytes
         with bench.working():
             self._defaults: dict[bool, str] = {}
             self._requests = [self._request(run, bench) for run in runs]
@@ -60,7 +60,11 @@ class Pass:
                 self._requests, bench.placement, bench.subject.picture, self.samples.labels is not None
             )
             with bench.engine(self._wanted, self._diagnosis) as engine:
-                self._tuning, example = tuning.tune(engine, bench)
+                example = tuning.plain_example(engine, bench)
+                engine.rewrites = self._rewrites = tuning.choose_rewrites(engine, bench, example)
+                self._tuned: dict[str, Any] = {"rewrites": self._rewrites.describe() if self._rewrites else {}}
+                if engine.half:
+                    self._tuned["half_precision_error"] = tuning.half_precision_error(engine, example)
                 row_bytes = self._rehearse(engine, example, bench)
         self.batch_size = tuning.batch_size(bench, self._diagnosis, sum(row_bytes.values()))
         self.record = self._describe(bench, findings, row_bytes)
@@ -111,18 +115,19 @@ class Pass:
         self._explainer.explain(engine, example, rehearsal=True)
         columns = self._packer.pack(example)().columns
         blank = [k for k, c in columns.items() if k.layer and self._packer.is_map(k) and map_fault(c.values, "")]
-        if blank and (better := self._defaults.get(False) or last_layer_reaching_target(bench)):
-            if better not in {key.layer for key in blank}:
-                self._packer.map_fix = f"layers=[{better}]"
+        better = (self._defaults.get(False) or last_layer_reaching_target(bench)) if blank else None
+        if better and better not in {key.layer for key in blank}:
+            self._packer.map_fix = f"layers=[{better}]"
         return {key: column.values[:1].nbytes for key, column in columns.items()}
 
     def _describe(self, bench: Bench, findings: Findings, row_bytes: dict[Key, int]) -> PassRecord:
         shared = provenance(bench) | {
             "weights_sha256": self.weights_digest,
             "target_sha256": self.target_digest,
+            "supplied": [name for name, value in vars(self._supplied).items() if value is not None],
             "batch_size": self.batch_size,
             "repairs": self._diagnosis.repairs.describe(),
-            **self._tuning.describe(),
+            **self._tuned,
         }
         runs = [
             RunRecord(
@@ -143,12 +148,12 @@ class Pass:
 
     def release(self) -> None:
         """Free the model. It is built again if it is needed."""
-        self._bench = None
+        self._bench = self._rewrites = None
 
     def chunks(self, indices: Sequence[int]) -> Generator[Callable[[], Chunk], None, None]:
         """Computes batch by batch. Each function yielded gives a chunk, and may be called on another thread."""
         with self._engine() as engine:
-            workers = tuning.workers(self._config, engine.placement.device)
+            workers = tuning.workers(self._config)
             with closing(load_samples(self.samples, indices, workers, ahead=2 * self.batch_size)) as loaded:
                 for group in self._batches(indices, loaded):
                     if isinstance(group, Chunk):
@@ -167,7 +172,9 @@ class Pass:
             self._packer.placement = self._bench.placement
         bench = self._bench
         with bench.working(), bench.engine(self._wanted, self._diagnosis) as engine:
-            self._tuning.apply(engine)
+            if self._tuned["rewrites"] and self._rewrites is None:
+                self._rewrites = tuning.choose_rewrites(engine, bench, tuning.plain_example(engine, bench))
+            engine.rewrites = self._rewrites
             yield engine
 
     def _batches(

@@ -116,7 +116,7 @@ def exact_cuda(tf32: bool) -> Iterator[None]:
     """Deterministic kernels where torch has them, and float32 arithmetic in float32 unless `tf32`."""
     backends: Any = torch.backends
     arithmetic = "tf32" if tf32 else "ieee"
-    settings = [
+    settings: list[tuple[Any, str, Any]] = [
         (b, "fp32_precision", arithmetic) for b in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     ]
     settings += [(backends.cudnn, "deterministic", True), (backends.cudnn, "benchmark", False)]

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from hookrun.batch import Batch
 from hookrun.capturing.recorder import Recorder
-from hookrun.capturing.state import preserved, seeded
+from hookrun.capturing.state import preserved
 from hookrun.capturing.substitution import substituted
 from hookrun.patterns import ROOT
 from hookrun.records import Key
 from hookrun.runner.engine import Engine, Outcome
+from hookrun.seeding import seeded
 
 _GRADIENT = Key("", 0, "gradient")
 
@@ -61,7 +62,7 @@ class ModelScene:
         engine, batch = self._engine, self.batch.select(owners)
         recorder = Recorder(engine.layers, {}, engine.diagnosis.repairs)
         with engine.running(batch, torch.is_grad_enabled()), engine.placement.autocast(half):
-            modes = engine.modes(half) if rewritten else []
+            modes = engine.modes(batch, half) if rewritten else []
             points = points.clone()  # the model may write to it
             if self._source.layer == ROOT:
                 first = next(tensor for tensor in batch.inputs if tensor.is_floating_point())

@@ -1,29 +1,98 @@
 """Choices that change the speed and nothing else. Each follows from the model and the machine, never from a timing."""
 
-from dataclasses import dataclass
-from typing import Any
+import logging
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import torch
-from torch.nn.parameter import is_lazy
 
+from hookrun.capturing.rewrites import Rewrites
 from hookrun.diagnosis import Diagnosis
+from hookrun.diagnosis.dry import GRADIENT_KINDS, difference
+from hookrun.errors import HookrunError
 from hookrun.runner import machine
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Engine, Outcome
 from hookrun.schema import Config
 
+log = logging.getLogger("hookrun")
 
-@dataclass
-class Tuning:
-    def describe(self) -> dict[str, Any]:
-        return {}
-
-    def apply(self, engine: Engine) -> None:
-        pass
+_WORTH_REWRITING = 1 << 15  # bytes in a sample's largest tensor; below this the mode costs more than it saves
+_LARGEST_TO_COPY = 2 << 30  # bytes of weights
+_CPU_BATCH_BYTES = 12 << 20  # of the largest tensor, for every two cores: about what stays in the cache
+_GPU_BATCH_BYTES = 192 << 20
+_STORED_BATCH_BYTES = 128 << 20
 
 
-def tune(engine: Engine, bench: Bench) -> tuple[Tuning, Outcome]:
-    return Tuning(), next(engine.record(bench.dry.examples[: 1 if engine.diagnosis.runs_alone else 2]))
+def plain_example(engine: Engine, bench: Bench) -> Outcome:
+    """The first example's tensors in full precision, with no rewrite."""
+    half, engine.half = engine.half, False
+    try:
+        return next(engine.record(bench.dry.examples[: 1 if engine.diagnosis.runs_alone else 2]))
+    finally:
+        engine.half = half
+
+
+def choose_rewrites(engine: Engine, bench: Bench, plain: Outcome) -> Rewrites | None:
+    """The boldest rewrites under which the example's tensors stay within rounding of the model's own."""
+    half, engine.half = engine.half, False
+    try:
+        for rewrites in _candidates(engine.diagnosis, bench):
+            try:
+                engine.once(plain.batch.samples, beneath=rewrites.planner())
+                engine.rewrites = rewrites
+                errors = distances(engine.once(plain.batch.samples), plain)
+            except HookrunError:
+                raise
+            except Exception:  # such as `view` on a channels-last tensor
+                continue
+            # A flipped ReLU moves a gradient far more than rounding moves anything else.
+            if errors["values"] <= bench.placement.rounding and errors["gradients"] <= 1e-2 and rewrites.describe():
+                return rewrites
+        return None
+    finally:
+        engine.half, engine.rewrites = half, None
+
+
+def _candidates(diagnosis: Diagnosis, bench: Bench) -> Iterator[Rewrites]:
+    config, repairs, device = bench.config, diagnosis.repairs, bench.placement.device.type
+    if config.modes.fast_path != "auto" or config.precision == "float64" or not config.modes.eval:
+        return
+    if diagnosis.data_dependent or diagnosis.random or repairs.keep_graph or repairs.force_grad:
+        return
+    if diagnosis.largest_bytes < _WORTH_REWRITING or bench.model_bytes > _LARGEST_TO_COPY:
+        return
+    onednn = device == "cpu" and torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+    if device == "cpu" or (device == "cuda" and bench.placement.half):
+        yield Rewrites(channels_last=True, onednn_convolutions=onednn, onednn_linear=onednn and _is_amd())
+    yield Rewrites(channels_last=False, onednn_convolutions=False, onednn_linear=onednn and _is_amd())
+
+
+def _is_amd() -> bool:
+    """torch multiplies float32 matrices with MKL, which runs at half of oneDNN's speed on AMD's processors."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as description:
+        return "AuthenticAMD" in description.read(256)
+    return "AuthenticAMD" in platform.processor()
+
+
+def distances(ours: Outcome, theirs: Outcome) -> dict[str, float]:
+    """The largest relative difference among the gradients, and among the other tensors."""
+    found = {"values": 0.0 if ours.rows.keys() == theirs.rows.keys() else float("inf"), "gradients": 0.0}
+    for key in ours.rows.keys() & theirs.rows.keys():
+        group = "gradients" if key.kind in GRADIENT_KINDS else "values"
+        found[group] = max(found[group], difference(ours.rows[key].tensor, theirs.rows[key].tensor))
+    if ours.scores is not None and theirs.scores is not None:
+        found["values"] = max(found["values"], difference(ours.scores, theirs.scores))
+    return found
+
+
+def half_precision_error(engine: Engine, plain: Outcome) -> dict[str, float]:
+    errors = distances(engine.once(plain.batch.samples, plain.predicted), plain)
+    gradients = f" and gradients by {errors['gradients']:.1%}" if engine.diagnosis.needs_graph else ""
+    log.info("On the first sample, half precision moves activations by %s%s.", f"{errors['values']:.1%}", gradients)
+    return errors
 
 
 def batch_size(bench: Bench, diagnosis: Diagnosis, stored_bytes: int) -> int:
@@ -32,8 +101,16 @@ def batch_size(bench: Bench, diagnosis: Diagnosis, stored_bytes: int) -> int:
         return config.batch_size
     if diagnosis.coupled and config.modes.eval and diagnosis.runs_alone:
         return 1
-    return 8
+    if diagnosis.coupled or diagnosis.random:  # the values depend on it, so the machine must not decide
+        return 32
+    on_cpu = bench.placement.device.type == "cpu"
+    budget = _CPU_BATCH_BYTES * max(machine.usable_cores() // 2, 1) if on_cpu else _GPU_BATCH_BYTES
+    fitting = min(budget // max(diagnosis.largest_bytes, 1), _STORED_BATCH_BYTES // max(stored_bytes, 1), 256)
+    if bench.dry.examples[0].padding:  # the examples may be the shortest texts, and padding is wasted work
+        fitting = min(fitting, 16 if on_cpu else 64)
+    return max(1 << max(fitting.bit_length() - 1, 0), 1 if diagnosis.runs_alone else 2)
 
 
-def workers(config: Config, device: torch.device) -> int:
-    return config.workers if isinstance(config.workers, int) else machine.usable_cores()
+def workers(config: Config) -> int:
+    asked = config.workers
+    return asked if isinstance(asked, int) else min(machine.usable_cores(), 16)
