@@ -6,6 +6,7 @@ python benchmarks/sweeps.py kills
 """
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import random
@@ -132,7 +133,9 @@ def _wait_until(condition: Callable[[], bool], process: multiprocessing.process.
 
 
 def kills(options: argparse.Namespace) -> None:
-    import hookrun.runner.job  # noqa: F401  (once, so that each forked attempt starts at once)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    for name in ("hookrun.cli.running", "hookrun.report.terminal", "hookrun.runner.job"):
+        importlib.import_module(name)  # once, so that each forked attempt starts at once
 
     job = ["-m", *tiny_job(options.samples), "model.kwargs.width=1024", f"model.kwargs.pause={options.pause}"]
     job += ["batch_size=50", "seed=0,1", "layers=0,1", f"compression={options.compression}", "output=killed.h5"]
@@ -196,7 +199,7 @@ def main() -> None:
     pictures = command(sharing, samples=250, repeats=3, alone=12)
     pictures.add_argument("--pictures", type=os.path.abspath, help="a folder; default: synthetic pictures")
     command(scale, samples=100_000, repeats=3, runs=500)
-    command(kills, kills=50, seed=0, samples=2000, pause=0.06, compression="none")
+    command(kills, kills=50, seed=0, samples=2000, pause=0.05, compression="none")
     options = parser.parse_args()
     folder = tempfile.mkdtemp(prefix="hookrun-benchmark-")
     try:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import shlex
 import shutil
 import signal
@@ -17,6 +18,7 @@ import pytest
 from PIL import Image
 
 from hookrun.config.single import runs_from_keys
+from hookrun.errors import RunFailed
 from hookrun.runner.job import run_job
 from hookrun.store import open_results, segments
 from hookrun.store.work import Work
@@ -54,7 +56,8 @@ JOB = shlex.split(
     "model=custom model.factory=net.py:build model.checkpoint=weights.pt dataset.path=x.npy layers=fc target=0 "
     "device=cpu batch_size=4 output=out/r.h5"
 )
-OUTPUT, WORK = Path("out/r.h5"), Path("out/r.h5.partial")
+KEYS = {**dict(word.split("=") for word in JOB[:5]), "target": 0, "device": "cpu"}
+OUTPUT = Path("out/r.h5")
 
 
 def job(*changes):
@@ -255,8 +258,7 @@ def test_a_second_process_is_turned_away(hookrun_cli, check, role, overrides):
 
 
 def test_jobs_of_the_same_second_get_a_folder_each(check):
-    keys = dict(word.split("=") for word in JOB[:5])
-    run, paths = runs_from_keys(keys), []
+    run, paths = runs_from_keys(KEYS), []
     for _ in range(2):  # on another thread, where no signal handler can be set
         thread = threading.Thread(target=lambda: paths.append(run_job([run], command="")))
         thread.start()
@@ -292,11 +294,32 @@ def test_a_shard_leaves_the_merge_to_one_that_is_still_at_work(hookrun_cli, chec
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_shards_under_a_real_launcher(check, launcher):
+def test_shards_under_a_real_launcher(check, launcher, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     pytest.importorskip(f"hydra_plugins.hydra_{launcher.removesuffix('_local')}_launcher")
     command = [sys.executable, "-m", "hookrun", "-m", f"hydra/launcher={launcher}", *job("shards=3")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     check(SimpleNamespace(status=done.returncode, err=done.stderr))
+
+
+def test_tasks_report_failures_and_stop_with_their_launcher(check):
+    run, launched = runs_from_keys({**KEYS, "shards": 4, "output": OUTPUT}), []
+
+    def launch(tasks):
+        launched.append(pickle.loads(pickle.dumps(tasks)))
+        for task in launched[-1]:
+            task()
+
+    Path("trap").write_text("a 25 raise")
+    with pytest.raises(RunFailed, match="trapped"):
+        run_job([run], command="", launch=launch)
+    Path("trap").unlink()
+    before = snapshot()
+    launched[0][2]()  # as when a queued task starts after its launcher has gone
+    assert snapshot() == before
+    run_job([run], command="", launch=launch)
+    assert [len(tasks) for tasks in launched] == [4, 1]
+    check(SimpleNamespace(status=0))
 
 
 @pytest.mark.parametrize("remedy", ["mend", "remove", "skip"])

@@ -46,10 +46,11 @@ def check_space(plan: Plan, work: Work) -> None:
     free = shutil.disk_usage(folder).free
     held_twice = min(total, 3 * max(segment_bytes(planned.built.record) for planned in plan.passes))
     if remaining and remaining + held_twice > free:
-        raise RunFailed(
-            f"The job needs about {format_bytes(remaining + held_twice)}{' more' * (remaining < total)}, but {folder} "
-            f"has {format_bytes(free)} free. {_SMALLER}, or choose another output=."
-        )
+        need = f"The job needs about {format_bytes(remaining + held_twice)}"
+        have = f"but {folder} has {format_bytes(free)} free"
+        if remaining < total:
+            raise RunFailed(f"{need} more, {have}. Free some space, and run it again: the work so far is kept.")
+        raise RunFailed(f"{need}, {have}. {_SMALLER}, or choose another output=.")
     if compressed and remaining + total > free:
         log.warning("With gzip the merge needs twice the file's size, and only %s is free.", format_bytes(free))
 

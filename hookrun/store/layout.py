@@ -50,6 +50,8 @@ class ArrayLayout:
         self.shape = list(map(max, _ranked(self.shape, rank), _ranked(block.shape, rank)))
         self.smallest = list(map(min, _ranked(self.smallest, rank), _ranked(smallest, rank)))
         self.dtype = np.result_type(self.dtype, block.dtype)
+        # Pictures of different sizes have no one `input_size` or `grid`.
+        self.attrs = {name: value for name, value in self.attrs.items() if block.attrs.get(name) == value}
         self.tally.fired += block.count
         self.tally.nonzero |= block.nonzero
         self.tally.not_finite += block.not_finite

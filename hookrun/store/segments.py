@@ -190,8 +190,9 @@ def _joinable(pieces: list[tuple[int, Column]]) -> Iterator[tuple[int, list[Colu
     """The runs of columns that follow on from each other and have one form, each with its first row."""
     forms, rows_before = [], 0
     for start, column in pieces:
-        forms.append((start - rows_before, column.values.shape[1:], column.values.dtype, column.sizes is None))
-        rows_before += len(column.values)
+        values = column.values
+        forms.append((start - rows_before, values.shape[1:], values.dtype, column.sizes is None, column.attrs))
+        rows_before += len(values)
     for _, numbers in groupby(range(len(pieces)), forms.__getitem__):
         run = [pieces[number] for number in numbers]
         yield run[0][0], [column for _, column in run]

@@ -166,6 +166,14 @@ def test_runs_keep_their_own_form_of_a_tensor(tmp_path):
         assert (mean[:].tolist(), mean.compression) == ([1, 4], "gzip")
 
 
+def test_an_attribute_that_differs_by_sample_is_left_out(tmp_path):
+    maps = [Column(np.ones((1, 2)), attrs={"input_size": (size, 8), "prefix_tokens": 1}) for size in (8, 9)]
+    chunks = [chunk([index], {ACTIVATION: column}) for index, column in enumerate(maps)]
+    with h5py.File(write_file(tmp_path / "r.h5", pass_record(2), chunks)) as file:
+        attrs = file["runs/0/layers/conv/activation"].attrs
+        assert ("input_size" in attrs, attrs["prefix_tokens"]) == (False, 1)
+
+
 def test_text_that_hdf5_cannot_hold_is_escaped(tmp_path):
     ids = Column(np.array(["caf\udce9.jpg", "a\0b"], object))
     columns = {sample_key("id"): ids, sample_key("digest"): ids}
