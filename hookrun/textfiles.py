@@ -10,6 +10,7 @@ from hookrun.errors import BadInput, did_you_mean
 
 MAX_BYTES = 256 * 2**20
 MAX_LINE_LENGTH = 1_000_000
+MAX_LINES = 10_000_000
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 _MARKS = (
@@ -57,14 +58,32 @@ def read_text(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> st
 
 def read_lines(path: str | os.PathLike[str]) -> list[str]:
     """The file's lines, without their endings."""
+    _check_extent(path)
     lines = read_text(path).split("\n")
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_LINE_LENGTH:
-            raise BadInput(
-                f"{path}, line {number} has {len(line):,} characters, and the limit is {MAX_LINE_LENGTH:,}. "
-                "Put one sample on each line."
-            )
+            raise _too_long(path, number)
     return lines
+
+
+def _check_extent(path: str | os.PathLike[str]) -> None:
+    """Refuse an endless line, or endless lines, before the file is held in memory."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK) or os.path.getsize(path) > MAX_BYTES:
+        return  # a pipe can be read only once, and `read_text` reports the rest
+    block_size, count = 4 * MAX_LINE_LENGTH + 4, 0  # no encoding takes more than four bytes a character
+    with open(path, "rb") as file:
+        while block := file.read(block_size):
+            endings = max(block.count(b"\n"), block.count(b"\r"))
+            if len(block) == block_size and not endings:
+                raise _too_long(path, count + 1)
+            if (count := count + endings) > MAX_LINES:
+                raise BadInput(f"{path} has more than the limit of {MAX_LINES:,} lines. Split it.")
+
+
+def _too_long(path: object, line: int) -> BadInput:
+    return BadInput(
+        f"{path}, line {line} has more than the limit of {MAX_LINE_LENGTH:,} characters. Put one sample on each line."
+    )
 
 
 def _decode(data: bytes, path: object) -> str:

@@ -58,7 +58,7 @@ class Feeder:
     def transform(self, stored: Any, sample: Sample) -> Any:
         assert self._intake.transform is not None
         try:
-            return self._intake.transform(stored)
+            return self._intake.transform(to_rgb(stored) if isinstance(stored, Image.Image) else stored)
         except (HookrunError, MemoryError):
             raise
         except Exception as error:
@@ -67,7 +67,7 @@ class Feeder:
     def _prepare(self, value: Any, sample: Sample, where: str) -> Any:
         if isinstance(value, Image.Image):
             self.require("pictures")
-            return as_tensors(self.transform(to_rgb(value), sample), where)
+            return as_tensors(self.transform(value, sample), where)
         if isinstance(value, str):
             self.require("text")
             encoded = (

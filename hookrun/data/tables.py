@@ -50,6 +50,8 @@ def read_table(path: Path, inputs: Collection[str], others: Collection[str]) -> 
 def _read_delimited(path: Path, lines: list[str], inputs: Collection[str], others: Collection[str]) -> Table:
     start, delimiter, header = _find_header(lines, inputs, others)
     table = Table(header, [], [])
+    if not any(columns.simplify(name) in inputs for name in header):
+        return table  # the missing column is the fault to report, and not whatever its rows then look like
     width = max((position + 1 for position, name in enumerate(header) if name), default=0)
     for line, row in _rows(path, lines, start, delimiter):
         if not any(row) or row[:width] == header[:width] or _is_comment(row, width):  # joined files repeat the header

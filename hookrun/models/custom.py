@@ -8,7 +8,7 @@ from torch import nn
 
 from hookrun.errors import BadInput
 from hookrun.models.construction import check_keys, construct, origin
-from hookrun.models.declarations import comes_from, declared_class_token
+from hookrun.models.declarations import comes_from, declared_class_token, declared_logits
 from hookrun.models.preprocessing import Recipe, recipe_keys, set_preprocessing
 from hookrun.schema import Config
 from hookrun.subject import Subject
@@ -45,9 +45,7 @@ def adopt(config: Config, module: nn.Module) -> Subject:
         from hookrun.models import from_timm
 
         from_timm.describe(subject, config)
-        if not hasattr(module, "num_classes") or not subject.has_logits:
-            subject.has_logits = None  # the caller may have put a head on it since
-        subject.class_count = None
+        subject.has_logits, subject.class_count = declared_logits(module), None
     else:
         _describe(subject, config)
     return subject
@@ -59,7 +57,7 @@ def _describe(subject: Subject, config: Config) -> None:
 
         from_hf.describe_own(subject, config)
         return
-    subject.has_class_token = declared_class_token(subject.module)
+    subject.has_logits, subject.has_class_token = declared_logits(subject.module), declared_class_token(subject.module)
     recipe = Recipe().in_grey() if _takes_grey(subject.module, config) else Recipe()
     set_preprocessing(subject, config.preprocess, recipe)
     used = subject.intake.transform

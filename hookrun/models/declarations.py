@@ -17,6 +17,14 @@ def declared_class_token(module: nn.Module, default: bool | None = None) -> bool
     return None if names else default  # CaiT and its kin add theirs only in the last blocks
 
 
+def declared_logits(module: nn.Module) -> bool | None:
+    """Whether a timm model, whose head its owner may have changed, ends in one. None for any other module."""
+    if not getattr(module, "pretrained_cfg", None):
+        return None
+    head = getattr(module, "get_classifier", nn.Identity)()  # a `features_only` model has none
+    return not all(isinstance(part, nn.Identity) for part in (head if isinstance(head, tuple) else [head]))
+
+
 def comes_from(module: nn.Module, library: str) -> bool:
     """Whether the module's class, or one that it extends, is defined in `library`."""
     return any(kind.__module__.partition(".")[0] == library for kind in type(module).__mro__)

@@ -45,7 +45,7 @@ def reach_hub(repo: str, seconds: float, revision: str | None = None) -> None:
     def ask() -> None:
         # A small file: a mirror may fetch a large one whole before it answers.
         with contextlib.suppress(EntryNotFoundError):
-            get_hf_file_metadata(hf_hub_url(repo, "config.json", revision=revision), timeout=seconds)
+            get_hf_file_metadata(hf_hub_url(repo, "config.json", revision=revision), timeout=2 * seconds)
 
     _within(seconds, ask, f"the Hugging Face Hub, asked for {repo},")
 
@@ -74,7 +74,7 @@ def url_file(url: str, seconds: float) -> Path:
     if path.exists():
         return path
     request = urllib.request.Request(url, method="HEAD", headers={"User-Agent": "torch.hub"})
-    _within(seconds, lambda: urllib.request.urlopen(request, timeout=seconds).close(), str(parts.hostname))
+    _within(seconds, lambda: urllib.request.urlopen(request, timeout=2 * seconds).close(), str(parts.hostname))
     hash_in_name = torch.hub.HASH_REGEX.search(path.name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,7 +95,7 @@ def describe(error: BaseException) -> str:
 
 
 def _within(seconds: float, ask: Callable[[], object], server: str) -> None:
-    # A socket's timeout covers neither the name lookup nor retries, so the deadline is kept from outside.
+    # A socket's timeout covers neither the name lookup nor retries, so it only ends the thread, well after this deadline.
     answer: Future[object] = Future()
 
     def run() -> None:

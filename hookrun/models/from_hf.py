@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +29,7 @@ try:
 except ModuleNotFoundError as error:
     raise BadInput("model=hf needs the transformers library: pip install 'hookrun[hf]'") from error
 
-_HEADS_WITH_LOGITS = ("LMHead", "LM", "Classification", "ConditionalGeneration", "SemanticSegmentation", "CTC")
+_HAS_LOGITS = re.compile(r"LMHeadModel|For\w*(LM$|Classification|ConditionalGeneration|SemanticSegmentation|CTC)")
 
 
 @dataclass
@@ -89,8 +90,6 @@ def describe_own(subject: Subject, config: Config) -> None:
     name = getattr(subject.module, "name_or_path", "")
     with _quiet():
         _describe(subject, config, _Source(name, downloads.patience(config.model)) if name else None)
-    if not subject.has_logits:
-        subject.has_logits = None  # the user's subclass may have a head of any name
 
 
 @contextmanager
@@ -184,9 +183,8 @@ def _pretrained(architecture: Any, settings: Any, source: _Source, seed: int) ->
 def _describe(subject: Subject, config: Config, source: _Source | None) -> None:
     module: Any = subject.module
     architecture, settings = type(module).__name__, module.config
-    subject.has_logits = any(
-        head in architecture.removeprefix("XLM").rpartition("For")[2] for head in _HEADS_WITH_LOGITS
-    )
+    is_transformers_own = type(module).__module__.startswith("transformers.")  # others name their heads freely
+    subject.has_logits = True if _HAS_LOGITS.search(architecture) else False if is_transformers_own else None
     if subject.has_logits and ("Classification" in architecture or "Segmentation" in architecture):
         names = [str(settings.id2label[index]) for index in sorted(settings.id2label)]
         subject.class_count = len(names)

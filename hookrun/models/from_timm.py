@@ -62,7 +62,7 @@ def describe(subject: Subject, config: Config) -> None:
     if subject.weights == "pretrained" and subject.class_count == settings.get("num_classes"):
         subject.output_names = _output_names(settings)
     subject.intake = Intake("pictures")
-    recipe = _recipe(module, config.model.kwargs)
+    recipe = _recipe(module, config.model.kwargs, built=subject.weights != "own")
     set_preprocessing(subject, config.preprocess, recipe)
     unusual = settings.get("crop_mode") == "border" or (recipe.size and recipe.size[0] != recipe.size[1])
     if unusual and len(recipe.mean) == 3 and not config.preprocess.factory and not recipe_keys(config.preprocess):
@@ -75,10 +75,12 @@ def _settings(module: nn.Module) -> dict[str, Any]:
     return dict(getattr(module, "pretrained_cfg", None) or {})
 
 
-def _recipe(module: nn.Module, kwargs: Mapping[str, Any]) -> Recipe:
+def _recipe(module: nn.Module, kwargs: Mapping[str, Any], *, built: bool) -> Recipe:
     settings, usual = _settings(module), Recipe()
     channels, *size = settings.get("input_size") or (3, 224, 224)
-    size = kwargs.get("img_size") or getattr(getattr(module, "patch_embed", None), "img_size", None) or size
+    if not built and settings.get("fixed_input_size"):  # the caller may have made it for another size
+        size = getattr(getattr(module, "patch_embed", None), "img_size", None) or size
+    size = kwargs.get("img_size") or size
     fraction = settings.get("crop_pct") or usual.crop_fraction
     height, width = (math.floor(side / fraction) for side in as_pair(size))
     recipe = Recipe(
@@ -125,7 +127,7 @@ def _other_names(name: str) -> str:
         return f" For a transformers model, use model=hf model.name={name}"
     files = (resources.files("hookrun.configs") / "model").iterdir()
     options = [file.name.removesuffix(".yaml") for file in files]
-    return did_you_mean(name.partition(".")[0], sorted({*options, *timm.list_models()} - {name}))
+    return did_you_mean(name.partition(".")[0].lower(), sorted({*options, *timm.list_models()} - {name}))
 
 
 def _fetch(published: Mapping[str, Any], seconds: float) -> Path:

@@ -62,12 +62,21 @@ def test_each_preset_builds(preset, has_class_token):
 @pytest.mark.parametrize("kwargs", [{"num_classes": 0}, {"features_only": True}])
 def test_a_timm_model_without_a_head_has_no_logits(kwargs):
     assert build("timm", "test_resnet", pretrained=False, kwargs=kwargs).has_logits is False
+    assert build_model(Config(), timm.create_model("test_resnet", **kwargs)).has_logits is False
+
+
+def test_a_module_from_python_is_taken_as_its_owner_changed_it():
+    module = timm.create_model("test_vit", num_classes=0, img_size=64)
+    module.head = torch.nn.Linear(module.num_features, 3)
+    subject = build_model(Config(), module)
+    assert (subject.has_logits, subject.provenance["preprocessing"]["size"]) == (True, (64, 64))
 
 
 @pytest.mark.parametrize(
     ("source", "keys", "message"),
     [
         ("timm", {"name": "deit_tny"}, "Did you mean deit_tiny"),
+        ("timm", {"name": "LSTM"}, "Did you mean lstm"),
         ("timm", {"name": "convnext_tny"}, "convnext_tiny"),
         ("timm", {"name": "resnet18.a9_in1k"}, "Did you mean resnet18.a"),
         ("timm", {"name": "deeplabv3_resnet50"}, "model=torchvision model.name=deeplabv3_resnet50"),
