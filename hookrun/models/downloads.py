@@ -95,7 +95,7 @@ def describe(error: BaseException) -> str:
 
 
 def _within(seconds: float, ask: Callable[[], object], server: str) -> None:
-    # A socket's timeout covers neither the name lookup nor retries, so it only ends the thread, well after this deadline.
+    # A socket's timeout covers neither the name lookup nor retries. It only ends the thread, after this deadline.
     answer: Future[object] = Future()
 
     def run() -> None:
