@@ -164,12 +164,12 @@ def kills(options: argparse.Namespace) -> None:
     )
     truth, rng = finish(process), random.Random(options.seed)
     hit, most_lost = {"computing": 0, "merging": 0, "finished": 0}, 0.0
-    for number in range(options.kills):
+    spans = [merging - began, ended - merging]
+    while (number := hit["computing"] + hit["merging"]) < options.kills:
         output.unlink()
         process = start()
-        sign, span = (is_merging, ended - merging) if number % 2 else (work.exists, merging - began)
-        since = _wait_until(sign, process)
-        time.sleep(rng.uniform(0, span))
+        since = _wait_until(is_merging if number % 2 else work.exists, process)
+        time.sleep(delay := rng.uniform(0, spans[number % 2]))
         if process.is_alive() and process.pid:
             os.kill(process.pid, signal.SIGKILL)
         killed = time.time()
@@ -178,10 +178,11 @@ def kills(options: argparse.Namespace) -> None:
         hit[stage] += 1
         if stage == "computing":
             most_lost = max(most_lost, killed - max([since, *(p.stat().st_mtime for p in work.glob("*/*.index"))]))
-        if stage == "finished":
+        if stage == "finished":  # too late to count, so aim earlier
+            spans[number % 2] = delay
             check([tensors(str(output), run) for run in range(4)], f"kill {number} left an incomplete output")
         check(finish(start()), f"after kill {number}")
-    print(f"{options.kills} kills ({', '.join(f'{count} {stage}' for stage, count in hit.items())}): all tensors equal")
+    print(f"all tensors equal after each kill: {', '.join(f'{count} {stage}' for stage, count in hit.items())}")
     print(f"most work lost: {most_lost:.1f} s")
 
 
@@ -199,7 +200,7 @@ def main() -> None:
     pictures = command(sharing, samples=250, repeats=3, alone=12)
     pictures.add_argument("--pictures", type=os.path.abspath, help="a folder; default: synthetic pictures")
     command(scale, samples=100_000, repeats=3, runs=500)
-    command(kills, kills=50, seed=0, samples=2000, pause=0.05, compression="none")
+    command(kills, kills=50, seed=0, samples=1000, pause=0.02, compression="none")
     options = parser.parse_args()
     folder = tempfile.mkdtemp(prefix="hookrun-benchmark-")
     try:
