@@ -42,7 +42,7 @@ def build(name):
     if name.startswith("torchvision/"):
         model, shape = torchvision.models.get_model(name.partition("/")[2]), (3, 224, 224)
     else:
-        model = timm.create_model(name)
+        model = timm.create_model(name, num_classes=1000)
         shape = model.pretrained_cfg["input_size"]
     with torch.no_grad():
         for parameter in model.parameters():
@@ -68,7 +68,7 @@ def errors(model, name, stored, sample, predicted):
         return None
     [true] = seen
     activation, gradient = (torch.from_numpy(stored[kind][-1]).double() for kind in ("activation", "gradient"))
-    direction = torch.randn_like(true)
+    direction = torch.randn_like(true) * (true != 0)  # max pooling has no derivative at the ties that ReLU makes
     step = STEP * true.abs().mean().clamp(min=1e-3)
     up, down = (with_hook(model, module, sample, lambda out, s=s: out + s * direction) for s in (step, -step))
     slope = (up - down)[predicted] / (2 * step)

@@ -8,15 +8,27 @@ if TYPE_CHECKING:
     from hookrun.capturing.hooks import find_hooks
     from hookrun.errors import BadInput, HookrunError, RunFailed, SkippedUnderStrict
     from hookrun.live import capture
+    from hookrun.store import NotStored
     from hookrun.store import open_results as open
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "HookrunError", "RunFailed", "SkippedUnderStrict", "capture", "find_hooks", "open", "run"]
+__all__ = [
+    "BadInput",
+    "HookrunError",
+    "NotStored",
+    "RunFailed",
+    "SkippedUnderStrict",
+    "capture",
+    "find_hooks",
+    "open",
+    "run",
+]
 
 _HOMES = {
     "run": ("api", "run"),
     "capture": ("live", "capture"),
     "find_hooks": ("capturing.hooks", "find_hooks"),
+    "NotStored": ("store", "NotStored"),
     "open": ("store", "open_results"),
 }
 

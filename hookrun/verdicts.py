@@ -112,5 +112,7 @@ def _explain(key: Key, known: list[Finding], tally: Tally, status: str, calls: i
         found.append(Finding("not_finite", f"It holds an infinity or a NaN for {tally.not_finite} samples."))
     by_cause: dict[str, Finding] = {}
     for finding in found:
-        by_cause.setdefault(finding.cause, finding)
+        first = by_cause.setdefault(finding.cause, finding)
+        if finding.cause == "foreign_hook" and finding.detail not in first.detail:  # each hook is named
+            by_cause[finding.cause] = first._replace(detail=f"{first.detail} {finding.detail}")
     return by_cause

@@ -95,3 +95,19 @@ def snapshot():
         }
 
     return take
+
+
+@pytest.fixture
+def record(tmp_path):
+    """`hookrun.run` into a fresh file, which is closed when the test ends."""
+    import hookrun
+
+    opened = []
+
+    def run(model, dataset=None, **keys):
+        opened.append(hookrun.run(model, dataset, output=tmp_path / f"recorded{len(opened)}.h5", **keys))
+        return opened[-1]
+
+    yield run
+    for results in opened:
+        results.close()

@@ -11,7 +11,6 @@ from torch import nn
 
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _HOOKRUN = str(Path(__file__).parents[1]) + os.sep
-_NOT_THE_MODEL = (_TORCH, _HOOKRUN, "<frozen")
 
 
 def frames() -> Iterator[FrameType]:
@@ -22,16 +21,30 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def model_line() -> str:
+def _is_model_code(file: str) -> bool:
+    return file.startswith(f"{_HOOKRUN}models") or not file.startswith((_TORCH, _HOOKRUN, "<frozen"))
+
+
+def model_place() -> tuple[str, int]:
     """The file and line of the model's own code that led here. In a decorator of torch's, that of the function."""
     for frame in frames():
         if frame.f_code.co_name == "decorate_context" and hasattr(frame.f_locals.get("func"), "__code__"):
             code = frame.f_locals["func"].__code__
-            if not code.co_filename.startswith(_NOT_THE_MODEL):
-                return f"{code.co_filename}:{code.co_firstlineno}"
-        if not frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    return "an unknown line"
+            if _is_model_code(code.co_filename):
+                return code.co_filename, code.co_firstlineno
+        if _is_model_code(frame.f_code.co_filename):
+            return frame.f_code.co_filename, frame.f_lineno
+    return "", 0
+
+
+def model_line() -> str:
+    return short_place(*model_place())
+
+
+def short_place(file: str, line: int) -> str:
+    """A library's file goes by its name within the library."""
+    name = file.replace(_HOOKRUN, f"hookrun{os.sep}").rpartition(f"site-packages{os.sep}")[2]
+    return f"{name}:{line}" if file else "an unknown line"
 
 
 def running_modules() -> Iterator[nn.Module]:

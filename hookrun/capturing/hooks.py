@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from hookrun.capturing.frames import model_line, running_modules
+from hookrun.capturing.frames import model_place, running_modules, short_place
 from hookrun.capturing.modes import Function, SeeThroughMode
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.state import preserved
@@ -38,7 +38,7 @@ class Hook(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.function} ({self.file}:{self.line})" if self.file else self.function
+        return f"{self.function} ({short_place(self.file, self.line)})" if self.file else self.function
 
 
 class Installed(NamedTuple):
@@ -76,7 +76,7 @@ def installed_hooks(layers: Layers) -> list[Installed]:
     def collect(table: dict[int, Any] | None, kind: str, scope: str, owner: str) -> None:
         for handle, function in (table or {}).items():
             hook = Hook(kind, scope, owner, *_identify(function))
-            if not (getattr(function, "__module__", None) or "").startswith("hookrun."):
+            if not (getattr(function, "__module__", None) or "").startswith("hookrun.capturing"):
                 found.append(Installed(hook, table or {}, handle))
 
     for kind, table in _TABLES.items():
@@ -128,9 +128,8 @@ class TensorHooks(SeeThroughMode):
 def _describe(layers: Layers, registrar: str, function: Any) -> Hook:
     """Its file and line are those that added it."""
     owner = next(filter(None, map(layers.name_of, running_modules())), ROOT)
-    file, _, line = model_line().rpartition(":")
     name = _identify(function)[0] if registrar == "register_hook" else registrar
-    return Hook(_REGISTRARS[registrar], "tensor", owner, name, file, int(line) if line.isdecimal() else 0)
+    return Hook(_REGISTRARS[registrar], "tensor", owner, name, *model_place())
 
 
 def _identify(function: Any) -> tuple[str, str, int]:

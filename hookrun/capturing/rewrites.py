@@ -65,6 +65,10 @@ class Rewrites:
     def planner(self) -> SeeThroughMode:
         return _Planner(self.layers)
 
+    def keep_operations_apart(self) -> None:
+        for layer in self.layers.values():
+            layer.followers.clear()
+
     def mode(self, half: bool, as_planned: bool) -> SeeThroughMode:
         """On an input of another size the model may take other steps, so each operation then stays on its own."""
         return _Rewriter(self, half, as_planned)

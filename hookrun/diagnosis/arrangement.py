@@ -90,6 +90,9 @@ class Arrangement:
             found |= {key: value for key, value in values.items() if key not in found or not found[key].tensor.numel()}
         return found
 
+    def seen_alone(self, key: Key) -> bool:
+        return any(key in values for values in self._singles)
+
     def _take(self, samples: Sequence[Sample], into: Values) -> Values:
         recorder, batch = Recorder(self._dry.layers, self._wanted, self._repairs), self._dry.batch(samples)
         state = torch.get_rng_state()

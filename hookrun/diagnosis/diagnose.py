@@ -55,6 +55,7 @@ class Diagnosis:
     coupled: bool = False
     random: bool = False
     data_dependent: bool = False  # a later batch may differ from the dry runs in ways that shapes do not show
+    may_reorder: bool = False  # and may even have its samples in another order
     stop_after: tuple[str, int] | None = None  # the call after which nothing asked for happens
     returned: list[tuple[str, int]] = field(default_factory=list)  # the calls, in the order in which they end
     attends: list[str] = field(default_factory=list)  # the layers that call a fused attention kernel themselves
@@ -111,7 +112,9 @@ class _Examination:
             spread = [f for output in outputs for f in output.findings if f.cause in ("samples_coupled", "random")]
             self.note((gradient_key(key), finding) for finding in spread)
         deciding = [*taken.values(), *outputs]
-        alone = not arrangement.runs_batched or seen.sorts_ties or any(each.alone for each in deciding)
+        alone = not arrangement.runs_batched or any(each.alone for each in deciding)
+        if alone and arrangement.runs_alone:  # a model that loops over its batch makes calls that no sample has
+            taken = {key: each for key, each in taken.items() if arrangement.seen_alone(key)}
         diagnosis = Diagnosis(
             self.repairs,
             readout,
@@ -121,6 +124,7 @@ class _Examination:
             coupled=any(each.has("samples_coupled") for each in deciding),
             random=any(each.has("random") for each in deciding),
             data_dependent=seen.data_dependent,
+            may_reorder=not alone and self._may_reorder(seen),
             returned=witness.returned,
             attends=list(seen.fused),
             picture=geometry.picture,
@@ -155,24 +159,28 @@ class _Examination:
         else:
             raise failures[0]
         self.repairs.keep_graph = self.graph and (self.modes.no_grad is False or not usual)
-        try:
-            seen = watch(self.dry, self.samples, self.repairs)
-        except ModelRaised:
-            self.repairs.keep_graph = self.graph
-            seen = watch(self.dry, self.samples, self.repairs)
-        # A tensor hook can only be added to a tensor that requires a gradient.
-        self.repairs.keep_graph |= self.graph and bool(seen.seen)
+        if self.graph and not self.repairs.keep_graph:
+            try:
+                self.dry.run(
+                    Recorder(self.dry.layers, {}, self.repairs), self.samples[: 1 + self.dry.layers.model.training]
+                )
+            except ModelRaised:  # as when it adds a tensor hook, or takes a gradient of its own
+                self.repairs.keep_graph = True
+        seen = watch(self.dry, self.samples, self.repairs, graph=self.graph)
         return trees.map_tensors(Tensor.detach, as_it_came), seen
 
-    def _witness(self) -> tuple[Witness, list[tuple[Key, Finding]], Any]:
-        witness = Witness(self.dry.layers, self.values_wanted, self.repairs)
+    def _witness(self, wanted: Wanted) -> tuple[Witness, list[tuple[Key, Finding]], Any]:
+        witness = Witness(self.dry.layers, wanted, self.repairs)
         with self.dry.session(self.graph):
             output = witness.run(self.dry.batch(self.samples))
             return witness, list(witness.findings()), output
 
     def _get_layers_firing(self, as_it_came: Any, seen: Watch) -> tuple[Witness, dict[str, Finding]]:
         repairs, fast_path = self.repairs, self.modes.fast_path
-        witness, found, output = self._witness()
+        # Watching for attention turns torch's fast path off, and would hide what a plain hook meets on it.
+        plain = {layer: kinds - {"attention"} for layer, kinds in self.values_wanted.items()}
+        plain = plain if seen.uses_multihead else self.values_wanted
+        witness, found, output = self._witness(plain)
         nested = {key: sighting for key, sighting in witness.sightings().items() if sighting.nested}
         silent = [layer for layer in self.values_wanted if not witness.calls[layer]]
         before = repairs.describe()
@@ -186,8 +194,8 @@ class _Examination:
             repairs.native_attention_off |= fast_path is False or bool(from_fast_path)
             repairs.fused_kernels_off = fast_path is False
         repairs.once_nested = from_fast_path
-        if repairs.describe() != before:
-            witness, found, output = self._witness()
+        if repairs.describe() != before or plain != self.values_wanted:
+            witness, found, output = self._witness(self.values_wanted)
         self._note_move(witness.values, self.dry.moved(output, as_it_came, self.samples))
         repairs.native_attention_off |= fast_path is not True and seen.uses_multihead and trainable
         repairs.checkpoints_off = self.differentiates
@@ -196,6 +204,12 @@ class _Examination:
         self.note((at, _NESTED) for key in nested for at in (key, gradient_key(key)))
         self.note(witness.unfaithful())
         return witness, by_layer
+
+    def _may_reorder(self, seen: Watch) -> bool:
+        """That takes a value from each sample. A look at the batch as a whole, such as `mask.all()`, cannot do it."""
+        if seen.selects or not seen.reads:
+            return seen.selects
+        return watch(self.dry, self.dry.examples, self.repairs, graph=self.graph).reads != seen.reads
 
     def _note_move(self, keys: Iterable[Key], distance: float) -> None:
         if distance:

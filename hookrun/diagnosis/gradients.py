@@ -70,10 +70,12 @@ class GradientCheck:
     ) -> None:
         self.dry, self.samples, self.wanted, self.repairs, self.readout = dry, samples, wanted, repairs, readout
         self._frozen = frozen
+        self._tensor_hooks = TensorHooks(dry.layers)  # some are added only to a tensor that requires a gradient
         self.moved = 0.0  # how far the probes change the model's output, beyond rounding
 
     def findings(self, keys: Sequence[Key], seen: Watch) -> Iterator[tuple[Key, Finding]]:
         """`keys` are the gradients of the float tensors that these samples give."""
+        self._watching = [] if seen.uses_multihead else [self._tensor_hooks]  # a mode would close torch's fast path
         reference = self.dry.run(Recorder(self.dry.layers, {}, self.repairs), self.samples)
         try:
             gradients, failed, found = self._measure(reference)
@@ -89,7 +91,7 @@ class GradientCheck:
         cuts = self._cuts() if missing or seen.may_cut else {}
         yield from ((key, self._cut_finding(cuts[key], key in gradients)) for key in keys if key in cuts)
         yield from self._unreached([key for key in missing if key not in cuts])
-        yield from self._foreign_hooks(gradients, seen.seen)
+        yield from self._foreign_hooks(gradients, seen.seen + self._tensor_hooks.seen)
 
     @contextmanager
     def _trial(
@@ -128,7 +130,7 @@ class GradientCheck:
 
     def _measure(self, reference: Any) -> tuple[dict[Key, Value], set[Key], list[tuple[Key, Finding]]]:
         """The gradients, the keys for which backward raises, and what was found on the way."""
-        with self._trial() as trial:
+        with self._trial(None, *self._watching) as trial:
             self.moved = self.dry.moved(trial.output, reference, self.samples)
             if self.moved and (aliased := self._aliased(reference)):
                 self.repairs.aliased |= aliased

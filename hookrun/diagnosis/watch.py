@@ -22,7 +22,7 @@ from hookrun.patterns import ROOT
 _FUSED = ("attention", "attn", "flash", "fmha")
 _READS = (*ESCAPES, "__bool__", "__int__", "__index__", "__contains__", "equal", "allclose", "is_nonzero")
 _SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms", "repeat_interleave")
-_SORTS = ("sort", "argsort")
+_SORTS = ("sort", "argsort", "topk")
 _PROJECTIONS: tuple[str, ...] = (
     "linear",
     "conv1d",
@@ -61,8 +61,8 @@ class Watch(TensorHooks):
         self.grids: set[tuple[int, ...]] = set()  # the heights and widths that convolutions and poolings make
         self.uses_multihead = False
         self.may_cut = False
-        self.data_dependent = False  # values steer the control flow, or decide a shape or an order
-        self.sorts_ties = False  # it sorts the samples, and the examples do not show how
+        self.reads = 0  # how often a value reaches Python, where it may steer the control flow
+        self.selects = False  # values decide a shape or an order
         self.last_weighted: tuple[str, int] = ("", 0)  # the last projection or norm, and the size of its result
         self.largest_bytes = 0
         self.output: Any = None
@@ -80,10 +80,9 @@ class Watch(TensorHooks):
         self.may_cut |= cuts or torch.is_inference_mode_enabled()
         by_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in given[1:])
         selects = name in _SELECTS and (name != "repeat_interleave" or len(given) > 1)
-        self.data_dependent |= by_mask or selects or name in _READS or (name == "where" and len(args) == 1)
-        if name in _SORTS and given[0].shape == (self._count,):
-            self.data_dependent = True
-            self.sorts_ties |= len(given[0].unique()) == 1
+        sorts = name in _SORTS and given[0].numel() == self._count
+        self.selects |= by_mask or selects or sorts or (name == "where" and len(args) == 1)
+        self.reads += max(given[0].numel(), 1) if name in ESCAPES else name in _READS
         if isinstance(result, Tensor) and not result.is_nested:
             if result.layout == torch.strided and result._base is None:
                 self.largest_bytes = max(self.largest_bytes, result.nbytes)
@@ -96,6 +95,10 @@ class Watch(TensorHooks):
         elif name in _RECURRENT:
             self.last_weighted = (name, 0)
         return result
+
+    @property
+    def data_dependent(self) -> bool:
+        return self.selects or self.reads > 0
 
     def ends_in_head(self, logits: Tensor) -> bool:
         """False where the output was pooled or picked from normalised or recurrent features: an embedding."""
@@ -119,7 +122,9 @@ class Watch(TensorHooks):
         return isinstance(ours, Tensor) and difference(ours.detach(), result.detach()) <= self._dry.rounding
 
 
-def watch(dry: DryRuns, samples: Sequence[Sample], repairs: Repairs, lenders: Collection[str] = ()) -> Watch:
+def watch(
+    dry: DryRuns, samples: Sequence[Sample], repairs: Repairs, lenders: Collection[str] = (), graph: bool = False
+) -> Watch:
     """Run the model under a `Watch`, which also notes what is done with the weights of `lenders`."""
     seen = Watch(dry, len(samples), lenders)
 
@@ -129,5 +134,5 @@ def watch(dry: DryRuns, samples: Sequence[Sample], repairs: Repairs, lenders: Co
 
     with ExitStack() as stack:
         stack.callback(register_module_forward_hook(note).remove)
-        seen.output = dry.run(Recorder(dry.layers, {}, repairs), samples, seen)
+        seen.output = dry.run(Recorder(dry.layers, {}, repairs), samples, seen, graph=graph)
     return seen

@@ -30,7 +30,7 @@ T = TypeVar("T")
 _FLOAT16_SCALE = 1024.0  # lifts gradients clear of float16's floor; a power of two, so it rounds nothing
 _FLOAT16_FAINT = 2.0**-10  # a scaled row with no larger value has lost much of itself to that floor
 _MISPLACED = Finding(
-    "batch_axis", "In a later batch its rows did not match the samples run alone, so from there on each was run alone."
+    "batch_axis", "In a later batch its rows did not follow their samples, which were then run one at a time."
 )
 
 
@@ -61,7 +61,6 @@ class Engine:
         self._expected = {key for key, found in diagnosis.findings.items() if not any(f.skips for f in found)}
         self._findings: Findings = {}
         self._always_zero: set[Key] = set()
-        self._checks = 0
         self._told_of_range = False
 
     def record(self, samples: Sequence[Sample]) -> Iterator[Outcome]:
@@ -70,7 +69,7 @@ class Engine:
             part = samples[: self.limit]
             try:
                 outcome = self.once(part)
-                self._spot_check(outcome)
+                self._cross_check(outcome)
             except Exception as error:
                 self._recover(error, part)
                 continue
@@ -170,21 +169,25 @@ class Engine:
                 found[key] = layout.rows(tensor, count, batch.mask, sizes, zoom)
         return found
 
-    def _spot_check(self, outcome: Outcome) -> None:
-        """Where values steer the model, shapes cannot vouch for a batch: one of its samples is also run alone."""
+    def _cross_check(self, outcome: Outcome) -> None:
+        """Where values steer the model, shapes cannot vouch for a batch, so some of it is run again in other company.
+
+        That is all of it backwards if the model may reorder its samples, and otherwise one sample alone.
+        """
         diagnosis, samples = self.diagnosis, outcome.batch.samples
         if not diagnosis.data_dependent or len(samples) == 1 or diagnosis.coupled or diagnosis.random:
             return
-        self._checks += 1
-        position = -self._checks % len(samples)
-        alone = self.once([samples[position]], None if outcome.predicted is None else outcome.predicted[[position]])
+        positions = list(reversed(range(len(samples))))[: None if diagnosis.may_reorder else 1]
+        predicted = None if outcome.predicted is None else outcome.predicted[positions]
+        again, misplaced = self.once([samples[position] for position in positions], predicted).rows, []
         for key, rows in outcome.rows.items():
-            truth = alone.rows[key].tensor[0] if key in alone.rows else torch.empty(0)
-            ours = rows.tensor[position][tuple(map(slice, truth.shape))] if key in alone.rows else rows.tensor
+            theirs = again[key].tensor if key in again else torch.empty(0)
+            ours = rows.tensor[positions][tuple(map(slice, theirs.shape))] if key in again else rows.tensor
             tolerance = 0.25 if self.half else 0.1 if key.kind in GRADIENT_KINDS else 10 * self.placement.rounding
-            if difference(ours, truth) > tolerance:
-                self._note(_MISPLACED, [key])
-                raise _Unforeseen
+            misplaced += [key] * (difference(ours, theirs) > tolerance)
+        if misplaced:
+            self._note(_MISPLACED, misplaced)
+            raise _Unforeseen
 
     def gradient_scale(self, half: bool) -> float:
         return _FLOAT16_SCALE if half and self.placement.half == torch.float16 else 1.0

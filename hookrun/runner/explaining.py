@@ -227,7 +227,7 @@ class Explainer:
         return found | {key: Rows(tensor, axes).without_padding(outcome.batch.mask)}
 
     def _measure(self, engine: Engine, outcome: Outcome, maps: dict[Key, Rows], batch_size: int) -> dict[Key, Rows]:
-        relevance = {key: flat for key, rows in maps.items() if (flat := metrics.by_position(rows)) is not None}
+        relevance = {key: flat for key, rows in maps.items() if (flat := _relevance(key, rows)) is not None}
         found: dict[Key, Tensor] = {}
 
         def name(key: Key, metric: str) -> Key:
@@ -248,13 +248,18 @@ class Explainer:
             with with_weights(engine, self._fresh):
                 blind = self._maps(engine, engine.once(outcome.batch.samples, outcome.predicted), batch_size)
             for key in maps.keys() & blind.keys():
-                ours, theirs = (_flat_or_whole(rows) for rows in (maps[key], blind[key]))
+                ours, theirs = (_flat_or_whole(key, rows) for rows in (maps[key], blind[key]))
                 found[name(key, "randomization")] = metrics.rank_correlation(ours, theirs, outcome.batch.mask)
         return {key: Rows.plain(tensor) for key, tensor in found.items()}
 
 
-def _flat_or_whole(rows: Rows) -> Tensor:
-    flat = metrics.by_position(rows)
+def _relevance(key: Key, rows: Rows) -> Tensor | None:
+    """A gradient counts by its size: its sign says which way to move the input, not whether that matters."""
+    return metrics.by_position(replace(rows, tensor=rows.tensor.abs()) if key.name == "smoothgrad" else rows)
+
+
+def _flat_or_whole(key: Key, rows: Rows) -> Tensor:
+    flat = _relevance(key, rows)
     return rows.tensor if flat is None else flat
 
 

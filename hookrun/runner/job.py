@@ -78,7 +78,7 @@ class _Job:
             check_writable(self.work)
             if not self.dated:
                 refuse_rivals(self.work, self.role)
-        plan = prepare(self.runs, self.supplied, keep_models=self.launch is None)
+        plan = prepare(self.runs, self.supplied, self.command, keep_models=self.launch is None)
         self.is_writing = True
         if not plan.passes or (plan.failures and self._is_finished(plan.origins())):
             raise self._failure(plan)
@@ -195,7 +195,17 @@ class _Job:
         parallel = min(self.parallel_here, len(shares))
         with launch_ticket(work) as ticket, progress_bar("Recording", total) as bar:
             tasks: list[Callable[[], None]] = [
-                Task(planned.runs, self.supplied, planned.digests, shard, parallel, Path.cwd(), work.output, ticket)
+                Task(
+                    planned.runs,
+                    self.supplied,
+                    self.command,
+                    planned.digests,
+                    shard,
+                    parallel,
+                    Path.cwd(),
+                    work.output,
+                    ticket,
+                )
                 for planned, shard, _ in shares
             ]
             try:

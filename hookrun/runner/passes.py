@@ -45,6 +45,7 @@ class Pass:
         self.samples = bench.samples
         self.weights_digest = weights_digest(bench.layers.model)
         self.target_digest = source_digest(target) if ":" in (target := str(bench.config.target)) else None
+        self.code_digest = [bench.subject.provenance.get(f"{key}_sha256") for key in ("factory", "preprocess_factory")]
         self.model_bytes = bench.model_bytes
         with bench.working():
             self._defaults: dict[bool, str] = {}

@@ -43,6 +43,10 @@ class Placement:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
                 stack.enter_context(exact_cuda(self._tf32))
+                if not self._training and any(isinstance(module, nn.RNNBase) for module in model.modules()):
+                    # cuDNN's recurrent kernels have no backward pass in eval mode.
+                    stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                    torch.backends.cudnn.enabled = False
             (model.double() if self.dtype == torch.float64 else model.float()).to(self.device).train(self._training)
             yield
 

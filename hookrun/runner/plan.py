@@ -12,7 +12,9 @@ from hookrun.runner.passes import Pass, Supplied, group_runs
 from hookrun.schema import Run
 from hookrun.store.disk import to_json
 
-Origin = dict[str, Any]  # what a run's tensors depend on: `config`, and the digests `weights`, `target` and `data`
+Origin = dict[
+    str, Any
+]  # what a run's tensors depend on: `config`, and the digests of the weights, the user's code and the data
 
 _MODEL_BUDGET = 2 << 30  # bytes of models that wait in memory for their turn; the others are built again
 _INCIDENTAL = ("device", "batch_size", "workers", "shards", "shard", "output", "overwrite", "strict")
@@ -23,6 +25,7 @@ _MOVABLE = ("dataset.path", "dataset.root", "model.checkpoint")  # the digests s
 class PlannedPass:
     runs: list[Run]
     built: Pass
+    command: str = ""
 
     def __post_init__(self) -> None:
         indices = [run.index for run in self.runs]
@@ -30,6 +33,7 @@ class PlannedPass:
         self.digests = {
             "weights": self.built.weights_digest,
             "target": self.built.target_digest,
+            "code": self.built.code_digest,
             "data": self.built.samples.fingerprint(),
         }
         self.origins = {run.index: {**config_origin(run), **self.digests} for run in self.runs}
@@ -49,7 +53,10 @@ class PlannedPass:
     def record(self) -> PassRecord:
         """With each run's origin in its provenance, by which a finished file is recognised."""
         record = self.built.record
-        runs = [replace(run, provenance={**run.provenance, "job": self.origins[run.index]}) for run in record.runs]
+        runs = [
+            replace(run, provenance={**run.provenance, "command": self.command, "job": self.origins[run.index]})
+            for run in record.runs
+        ]
         return replace(record, runs=runs)
 
 
@@ -72,7 +79,7 @@ class Plan:
         return f"Run{'s' * (len(runs) > 1)} {indices}" + (f" ({' '.join(own)})" if own else "")
 
 
-def prepare(runs: Sequence[Run], supplied: Supplied, keep_models: bool) -> Plan:
+def prepare(runs: Sequence[Run], supplied: Supplied, command: str, keep_models: bool) -> Plan:
     """Raises BadInput for any run's fault. A pass that fails for another reason does not hold up the rest."""
     plan, held = Plan(runs, [], []), 0
     groups = group_runs(runs)
@@ -90,7 +97,7 @@ def prepare(runs: Sequence[Run], supplied: Supplied, keep_models: bool) -> Plan:
             held += built.model_bytes
         else:
             built.release()
-        plan.passes.append(PlannedPass(group, built))
+        plan.passes.append(PlannedPass(group, built, command))
     return plan
 
 

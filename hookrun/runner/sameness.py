@@ -17,6 +17,7 @@ log = logging.getLogger("hookrun")
 _DIGESTS = {
     "weights": "the model's weights differ",
     "target": "the target function differs",
+    "code": "the file of the model's factory, or of the preprocessing, was edited",
     "data": "the data differs: samples were added, removed, renamed or changed",
 }
 _ROWS_AT_ONCE = 4096

@@ -67,6 +67,7 @@ class Task:
 
     runs: list[Run]
     supplied: Supplied
+    command: str
     digests: dict[str, Any]
     shard: int
     parallel_here: int
@@ -100,7 +101,7 @@ class Task:
     def _compute(self, work: Work) -> None:
         if self.parallel_here > 1:
             share_machine(work.locks.slot % self.parallel_here, self.parallel_here)
-        planned = PlannedPass(self.runs, Pass(self.runs, self.supplied))
+        planned = PlannedPass(self.runs, Pass(self.runs, self.supplied), self.command)
         if difference := origins_differ([{"config": {}, **self.digests}], [{"config": {}, **planned.digests}]):
             raise BadInput(f"A worker did not build what was planned: {difference}.")
         self._check_ticket()

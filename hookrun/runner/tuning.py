@@ -42,6 +42,8 @@ def choose_rewrites(engine: Engine, bench: Bench, plain: Outcome) -> Rewrites | 
         for rewrites in _candidates(engine.diagnosis, bench):
             try:
                 engine.once(plain.batch.samples, beneath=rewrites.planner())
+                if engine.diagnosis.data_dependent:  # what follows a layer may then differ from batch to batch
+                    rewrites.keep_operations_apart()
                 engine.rewrites = rewrites
                 errors = distances(engine.once(plain.batch.samples), plain)
             except HookrunError:
@@ -60,7 +62,7 @@ def _candidates(diagnosis: Diagnosis, bench: Bench) -> Iterator[Rewrites]:
     config, repairs, device = bench.config, diagnosis.repairs, bench.placement.device.type
     if config.modes.fast_path != "auto" or config.precision == "float64" or not config.modes.eval:
         return
-    if diagnosis.data_dependent or diagnosis.random or repairs.keep_graph or repairs.force_grad:
+    if diagnosis.random or repairs.keep_graph or repairs.force_grad:
         return
     if diagnosis.largest_bytes < _WORTH_REWRITING or bench.model_bytes > _LARGEST_TO_COPY:
         return

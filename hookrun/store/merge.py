@@ -98,7 +98,7 @@ class _Copier:
         for key, block, rows in layout.pieces(segment):
             array = layout.arrays[key]
             if block is not None and array.matches(block):
-                offset, checksums_offset = self._offsets[str(Part(key))]
+                offset, checksums_offset = self._offsets.get(str(Part(key)), (None, None))
                 if offset is not None:
                     size = array.row_bytes
                     for part, first in stretches(rows):
@@ -114,7 +114,7 @@ class _Copier:
                 self._put(Part(key, "fired"), rows, np.full(len(rows), block is not None))
 
     def _put(self, part: Part, rows: NDArray[np.int64], values: NDArray[Any]) -> None:
-        offset, checksums_offset = self._offsets[str(part)]
+        offset, checksums_offset = self._offsets.get(str(part), (None, None))
         self._write(offset, rows, values)
         self._write(checksums_offset, rows, np.array(checksums(values), np.uint32))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ Tree = dict[str, Any]  # a group to be: datasets and further trees, by name
 
 _STRING = h5py.string_dtype()
 _ROWS_AT_ONCE = 4096
+_HOLDER = "unlinked"
 
 
 def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
@@ -33,10 +35,12 @@ def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
         maker, offsets = _Maker(file), []
         runs: dict[int, tuple[RunRecord, Tree]] = {}
         for layout, pass_views in zip(layouts, views, strict=True):
-            datasets = _PassDatasets(maker, layout)
+            linked = {part for _, view in pass_views for _, members in view.groups() for part in members.values()}
+            datasets = _PassDatasets(maker, layout, linked)
             offsets.append(datasets.offsets())
             runs |= {run.index: (run, datasets.tree(run, view)) for run, view in pass_views}
         maker.link(file, {"report": _report(maker, report), "runs": {str(i): runs[i][1] for i in sorted(runs)}})
+        del file[_HOLDER]
         for index, (run, _) in runs.items():
             file[f"runs/{index}"].attrs["overrides"] = _strings(run.overrides)
         file.attrs["format"], file.attrs["format_version"] = FORMAT, FORMAT_VERSION
@@ -62,14 +66,20 @@ def _written_bytes(layout: PassLayout) -> int:
 
 
 class _Maker:
-    """Makes datasets that have no name, and links them wherever they belong."""
+    """Makes datasets in a holding group, and links them wherever they belong.
+
+    They cannot do without a name meanwhile: HDF5 loses a nameless dataset once its header leaves the cache.
+    """
 
     def __init__(self, file: Any) -> None:
-        self._file = file
+        self._holder, self._numbers = file.create_group(_HOLDER), count()
         self._groups: dict[Any, Any] = {}
 
+    def _create(self, shape: tuple[int, ...], dtype: Any, **options: Any) -> Any:
+        return self._holder.create_dataset(str(next(self._numbers)), shape, dtype, track_times=False, **options)
+
     def scale(self, name: str, size: int) -> Any:
-        scale = self._file.create_dataset(None, (size,), np.int64, track_times=False)
+        scale = self._create((size,), np.int64)
         for start in range(0, size, 16 * _ROWS_AT_ONCE):
             stop = min(start + 16 * _ROWS_AT_ONCE, size)
             scale[start:stop] = np.arange(start, stop)
@@ -78,7 +88,7 @@ class _Maker:
 
     def dataset(self, scales: dict[str, Any], dtype: Any, **options: Any) -> Any:
         shape = tuple(map(len, scales.values()))
-        dataset = self._file.create_dataset(None, shape, dtype, track_times=False, **options)
+        dataset = self._create(shape, dtype, **options)
         for axis, (name, scale) in zip(dataset.dims, scales.items(), strict=True):
             axis.attach_scale(scale)
             axis.label = clean(name)
@@ -91,7 +101,7 @@ class _Maker:
         return self.dataset(scales, dtype, dcpl=properties)
 
     def text(self, value: str) -> Any:
-        return self._file.create_dataset(None, (), _STRING, data=clean(value), track_times=False)
+        return self._create((), _STRING, data=clean(value))
 
     def table(self, axis: str, columns: dict[str, Any]) -> Tree:
         scales = {axis: self.scale(axis, len(next(iter(columns.values()))))}
@@ -122,7 +132,7 @@ def _report(maker: _Maker, rows: list[Row]) -> Tree:
 
 
 class _PassDatasets:
-    def __init__(self, maker: _Maker, layout: PassLayout) -> None:
+    def __init__(self, maker: _Maker, layout: PassLayout, linked: set[Part]) -> None:
         self._maker, self._layout = maker, layout
         self._sample = {"sample": maker.scale("sample", layout.rows)}
         self._site_scales: dict[tuple[Any, ...], Any] = {}
@@ -130,7 +140,8 @@ class _PassDatasets:
         self._datasets: dict[Part, Any] = {}
         self._checksums: dict[Part, Any] = {}
         for part, axes in name_axes(layout.arrays).items():
-            self._create(part, axes)
+            if part in linked:  # the space of any other would be freed, and then written to by the merge
+                self._create(part, axes)
         self._write_text_and_compressed()
         self._samples_digest = self._digest_samples()
         record = layout.record
@@ -177,7 +188,9 @@ class _PassDatasets:
         for segment in layout.folder.segments():
             with segment.data_path.open("rb") as data:
                 for key, block, rows in layout.pieces(segment):
-                    array, dataset = layout.arrays[key], self._datasets[Part(key)]
+                    array, dataset = layout.arrays[key], self._datasets.get(Part(key))
+                    if dataset is None:
+                        continue
                     if array.is_text:
                         for some, values in array.fit(block, rows, data):
                             texts = _strings(values.flat).reshape(values.shape)

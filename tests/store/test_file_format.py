@@ -185,3 +185,21 @@ def test_the_same_rows_give_the_same_bytes(tmp_path):
     chunks = [chunk([0, 1], {ACTIVATION: np.arange(4.0).reshape(2, 2)})]
     first, second = (write_file(tmp_path / name, pass_record(2), chunks) for name in "ab")
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_a_file_with_more_metadata_than_hdf5_caches_opens_whole(tmp_path):
+    count = 40_000
+    values = np.arange(count * 2, dtype=np.float32).reshape(count, 2)
+    chunks = [
+        chunk(
+            range(start, start + 2000),
+            {ACTIVATION: values[start : start + 2000], GRADIENT: -values[start : start + 2000]},
+        )
+        for start in range(0, count, 2000)
+    ]
+    for each in chunks:
+        each.columns[sample_key("digest")].values += "0" * 60
+    with h5py.File(write_file(tmp_path / "large.h5", pass_record(count), chunks)) as file:
+        file.visititems(lambda _, item: None if isinstance(item, h5py.Group) else item[()] is None or None)
+        assert set(file) == {"report", "runs"}
+        assert np.array_equal(file["runs/0/layers/conv/gradient"], -values)
