@@ -12,6 +12,7 @@ from hookrun.data import open_samples
 from hookrun.diagnosis import Diagnosis, DryRuns, Question, diagnose
 from hookrun.diagnosis.dry import ModelRaised
 from hookrun.models import build_model
+from hookrun.runner import machine
 from hookrun.runner.engine import Engine
 from hookrun.runner.examples import load_examples, model_failure
 from hookrun.runner.placement import Placement
@@ -38,6 +39,7 @@ class Bench:
         if isinstance(self.target, str) and ":" in self.target:
             self.target = load_function(self.target, "target")
         self.subject = build_model(config, supplied.model)
+        machine.imports_are_done()
         self.layers = Layers(self.subject.module)
         self.model_bytes = sum(p.nbytes for p in self.subject.module.parameters() if not nn.parameter.is_lazy(p))
         self.samples = open_samples(config, self.subject, supplied.dataset)

@@ -1,6 +1,7 @@
 """The real forward and backward passes, checked against what the dry runs led us to expect."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -62,6 +63,13 @@ class Engine:
         self._findings: Findings = {}
         self._always_zero: set[Key] = set()
         self._told_of_range = False
+        self._stopping = threading.Event()
+
+    def twin(self, layers: Layers, stopping: threading.Event) -> "Engine":
+        """For another thread, with a copy of the model. It gives up once `stopping` is set."""
+        twin = Engine(layers, self.wanted, self.diagnosis, self.placement, self.seed)
+        twin.rewrites, twin._stopping = self.rewrites, stopping
+        return twin
 
     def record(self, samples: Sequence[Sample]) -> Iterator[Outcome]:
         """The tensors of these samples, from as few batches as give them right."""
@@ -141,6 +149,8 @@ class Engine:
 
     @contextmanager
     def running(self, batch: Batch, graph: bool) -> Iterator[None]:
+        if self._stopping.is_set():
+            raise RunFailed("Stopped.")
         seed = sample_seed(self.seed, -1 - batch.samples[0].index)  # apart from the seeds of the samples' loading
         graph = graph or self.diagnosis.repairs.keep_graph
         with seeded(seed, self.placement.device), torch.inference_mode(False), torch.set_grad_enabled(graph):

@@ -54,6 +54,8 @@ class Explainer:
         self._reads_last_token = False
         self._fresh: dict[str, Tensor] = {}
         self.wanted = self._needs(self._asked)
+        curves = any(metric in metrics.CURVES for metric in self._metrics)
+        self.reruns = any(curves or method in _CONFIGURABLE or _is_captum(method) for method in self._asked)
 
     @staticmethod
     def is_per_layer(method: str) -> bool:

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import partial
+from itertools import chain
 from typing import Any
+
+import torch
 
 from hookrun.batch import Sample
 from hookrun.capturing.recorder import Wanted
@@ -18,8 +20,9 @@ from hookrun.runner.bench import Bench, Supplied
 from hookrun.runner.choosing import last_attention_layer, last_layer_reaching_target
 from hookrun.runner.engine import Engine, Outcome
 from hookrun.runner.explaining import Explainer, stored_name
+from hookrun.runner.lanes import LANES, in_lanes
 from hookrun.runner.packing import Packer, map_fault
-from hookrun.runner.provenance import provenance, weights_digest
+from hookrun.runner.provenance import provenance, sketch, weights_digest
 from hookrun.runner.requests import Request, group_runs, hook_kinds
 from hookrun.schema import Config, Run
 from hookrun.sites import Layers
@@ -62,12 +65,18 @@ class Pass:
             )
             with bench.engine(self._wanted, self._diagnosis) as engine:
                 example = tuning.plain_example(engine, bench)
+                self.example_sketch = sketch(example)
                 engine.rewrites = self._rewrites = tuning.choose_rewrites(engine, bench, example)
                 self._tuned: dict[str, Any] = {"rewrites": self._rewrites.describe() if self._rewrites else {}}
                 if engine.half:
                     self._tuned["half_precision_error"] = tuning.half_precision_error(engine, example)
                 row_bytes = self._rehearse(engine, example, bench)
         self.batch_size = tuning.batch_size(bench, self._diagnosis, sum(row_bytes.values()))
+        # A method that runs each sample many times fills its batches with that one, and so saves its work often.
+        one_by_one = self._explainer.reruns and self._config.batch_size == "auto" and not self._diagnosis.coupled
+        self._group_size = 1 if one_by_one and self._diagnosis.runs_alone else self.batch_size
+        methods = [method for run in runs for method in run.config.attribution]
+        self._in_lanes = self._rewrites is not None and tuning.suits_lanes(bench, self._diagnosis, methods)
         self.record = self._describe(bench, findings, row_bytes)
 
     def _request(self, run: Run, bench: Bench) -> Request:
@@ -128,6 +137,7 @@ class Pass:
             "supplied": [name for name, value in vars(self._supplied).items() if value is not None],
             "batch_size": self.batch_size,
             "repairs": self._diagnosis.repairs.describe(),
+            "lanes": LANES if self._in_lanes else 1,
             **self._tuned,
         }
         runs = [
@@ -156,13 +166,21 @@ class Pass:
         with self._engine() as engine:
             workers = tuning.workers(self._config)
             with closing(load_samples(self.samples, indices, workers, ahead=2 * self.batch_size)) as loaded:
-                for group in self._batches(indices, loaded):
-                    if isinstance(group, Chunk):
-                        yield partial(_same, group)
-                        continue
-                    for outcome in engine.record(group):
-                        self._explainer.explain(engine, outcome, batch_size=self.batch_size)
-                        yield self._packer.pack(outcome)
+                groups = self._batches(indices, loaded)
+                if self._in_lanes and len(indices) >= LANES * self._group_size and torch.get_num_threads() >= LANES:
+                    with closing(in_lanes(engine, lambda *both: list(self._compute(*both)), groups)) as results:
+                        yield from chain.from_iterable(results)
+                else:
+                    for group in groups:
+                        yield from self._compute(engine, group)
+
+    def _compute(self, engine: Engine, group: list[Sample] | Chunk) -> Iterator[Callable[[], Chunk]]:
+        if isinstance(group, Chunk):
+            yield lambda: group
+            return
+        for outcome in engine.record(group):
+            self._explainer.explain(engine, outcome, batch_size=self.batch_size)
+            yield self._packer.pack(outcome)
 
     @contextmanager
     def _engine(self) -> Iterator[Engine]:
@@ -195,14 +213,10 @@ class Pass:
                 group = []
             group.append(sample)
             would_strand_last = not self._diagnosis.runs_alone and position == len(indices) - 2
-            if len(group) >= self.batch_size and not would_strand_last:
+            if len(group) >= self._group_size and not would_strand_last:
                 yield group
                 group = []
         yield from [group] if group else []
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _tensors_wanted(request: Request) -> Wanted:

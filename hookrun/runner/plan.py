@@ -36,7 +36,8 @@ class PlannedPass:
             "code": self.built.code_digest,
             "data": self.built.samples.fingerprint(),
         }
-        self.origins = {run.index: {**config_origin(run), **self.digests} for run in self.runs}
+        behaviour = {"example": self.built.example_sketch}
+        self.origins = {run.index: {**config_origin(run), **self.digests, **behaviour} for run in self.runs}
 
     @property
     def samples(self) -> int:

@@ -11,6 +11,7 @@ from torch import nn
 
 import hookrun
 from hookrun.runner.bench import Bench
+from hookrun.runner.engine import Outcome
 
 _LIBRARIES = {"torch": "torch", "torchvision": "torchvision", "timm": "timm", "transformers": "transformers"}
 _LIBRARIES |= {"captum": "captum", "numpy": "numpy", "PIL": "pillow", "h5py": "h5py"}
@@ -33,6 +34,16 @@ def weights_digest(model: nn.Module) -> str:
             digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
             digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def sketch(outcome: Outcome) -> list[float]:
+    """A few numbers that move if the outcome's tensors do: for each, its log size and a projection of its direction."""
+    tensors = [rows.tensor for rows in list(outcome.rows.values())[-8:]] + [outcome.scores, outcome.target]
+    numbers = []
+    for flat in (tensor.flatten().cpu().double().nan_to_num(0, 0, 0) for tensor in tensors if tensor is not None):
+        norm = flat.norm() + 1e-30
+        numbers += [float(norm.log()), float(flat @ torch.arange(len(flat), dtype=flat.dtype).square().cos() / norm)]
+    return numbers
 
 
 def provenance(bench: Bench) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import logging
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from hookrun.attribution import from_captum
+from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.rewrites import Rewrites
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.dry import GRADIENT_KINDS, difference
@@ -21,7 +23,7 @@ log = logging.getLogger("hookrun")
 
 _WORTH_REWRITING = 1 << 15  # bytes in a sample's largest tensor; below this the mode costs more than it saves
 _LARGEST_TO_COPY = 2 << 30  # bytes of weights
-_CPU_BATCH_BYTES = 12 << 20  # of the largest tensor, for every two cores: about what stays in the cache
+_CPU_BATCH_BYTES = 32 << 20  # of the largest tensor, for every two cores
 _GPU_BATCH_BYTES = 192 << 20
 _STORED_BATCH_BYTES = 128 << 20
 
@@ -79,6 +81,18 @@ def _is_amd() -> bool:
     return "AuthenticAMD" in platform.processor()
 
 
+def suits_lanes(bench: Bench, diagnosis: Diagnosis, methods: Iterable[str]) -> bool:
+    """Only a library's model is known to keep no state outside its modules, which two threads would then share."""
+    config = bench.config
+    from_library = bench.subject.provenance.get("source") in ("timm", "torchvision", "hf")
+    borrowed_code = (
+        config.model.trust_remote_code or bench.samples.runs_user_code or bool(installed_hooks(bench.layers))
+    )
+    swaps_state = "randomization" in config.metrics or any(method.startswith(from_captum.PREFIX) for method in methods)
+    on_cpu = bench.placement.device.type == "cpu"
+    return on_cpu and from_library and not (borrowed_code or swaps_state or diagnosis.repairs.copy_saved)
+
+
 def distances(ours: Outcome, theirs: Outcome) -> dict[str, float]:
     """The largest relative difference among the gradients, and among the other tensors."""
     found = {"values": 0.0 if ours.rows.keys() == theirs.rows.keys() else float("inf"), "gradients": 0.0}
@@ -108,6 +122,8 @@ def batch_size(bench: Bench, diagnosis: Diagnosis, stored_bytes: int) -> int:
     on_cpu = bench.placement.device.type == "cpu"
     budget = _CPU_BATCH_BYTES * max(machine.usable_cores() // 2, 1) if on_cpu else _GPU_BATCH_BYTES
     fitting = min(budget // max(diagnosis.largest_bytes, 1), _STORED_BATCH_BYTES // max(stored_bytes, 1), 256)
+    if on_cpu and diagnosis.largest_bytes >= _WORTH_REWRITING:
+        fitting = min(fitting, 4 * machine.usable_cores())
     if bench.dry.examples[0].padding:  # the examples may be the shortest texts, and padding is wasted work
         fitting = min(fitting, 16 if on_cpu else 64)
     return max(1 << max(fitting.bit_length() - 1, 0), 1 if diagnosis.runs_alone else 2)
