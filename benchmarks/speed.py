@@ -24,6 +24,17 @@ PEERS = Path(__file__).with_name("peers.py")
 TIMM_NAMES = {"deit_tiny": "deit_tiny_patch16_224.fb_in1k", "resnet18": "resnet18.a1_in1k"}
 TIMM_NAMES["vit_base_patch16_224"] = "vit_base_patch16_224"
 ALL_ATTN = [f"blocks.{block}.attn" for block in range(12)]
+DIAGNOSIS = """
+from hookrun.runner.machine import tune_process
+tune_process()
+from hookrun.config import runs_from_keys
+from hookrun.runner.bench import Bench, Supplied
+bench = Bench(runs_from_keys({"model.pretrained": False}).config, Supplied())
+print("started")
+with bench.working():
+    bench.diagnose({"blocks.11.attn": ("activation", "gradient")})
+print("Results:")
+"""
 
 
 class Workload(NamedTuple):
@@ -242,6 +253,8 @@ def start(bench):
     row("command", "whole process, s", header=True)
     for name, found in bench.in_turns(sides).items():
         row(name, f"{median(found).whole:.2f}")
+    diagnoses = [measure("-c", DIAGNOSIS) for _ in range(bench.options.repeats)]
+    row("the diagnosis within the README's command", f"{median(diagnoses).working:.2f}")
 
 
 def main():

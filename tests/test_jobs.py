@@ -365,17 +365,13 @@ def test_a_sweep_survives_sigkill():
 def test_an_edit_to_the_models_file_is_seen(hookrun_cli, check):
     def edit(old, new):
         Path("net.py").write_text(Path("net.py").read_text().replace(old, new))
-        for name in [
-            name for name, module in sys.modules.items() if str(getattr(module, "__file__", "")).endswith("/net.py")
-        ]:
-            del sys.modules[name]
 
     Path("trap").write_text("a 30 raise")
     assert hookrun_cli(*JOB).status == 1
     edit("tanh()", "sin().mul(2)")
-    assert "was edited" in hookrun_cli(*JOB).err
+    assert "first sample's tensors differ" in hookrun_cli(*JOB).err
     edit("sin().mul(2)", "tanh()")
     edit('raise ValueError("trapped")', "return self.head(self.fc(x).tanh())")
     assert "Going on from unfinished work" in hookrun_cli(*JOB).err
     edit("import torch", "import torch  # edited")
-    assert hookrun_cli(*JOB).status == 2
+    assert "was edited" in hookrun_cli(*JOB).err

@@ -305,3 +305,18 @@ def test_out_of_memory_halves_the_batch(record, caplog):
     results = record(net(flow)(), inputs(20), layers=["layer"], batch_size=16)
     assert "going on with 4" in caplog.text
     assert_true(results, net(call_layer), inputs(20))
+
+
+def frame_by_frame(m, h):
+    return torch.stack(m.layer(torch.cat(h.unbind(1))).chunk(4), 1)
+
+
+def learnt_queries(m, h):
+    queries = m.layer(m.stem.bias.expand(4, len(h), 6).flatten(0, 1) + torch.arange(6))
+    return h * queries.unflatten(0, (4, -1)).transpose(0, 1)
+
+
+@pytest.mark.parametrize("flow", [frame_by_frame, learnt_queries])
+def test_rows_that_look_alike_do_not_hide_their_order(record, flow):
+    x = torch.cat([torch.zeros(7, 3, 8, 8), inputs()])
+    assert_true(record(net(flow)(), x, layers=["layer"]), net(flow), x)

@@ -270,3 +270,16 @@ def test_strict_keeps_the_file_and_raises(tmp_path):
         hookrun.run(vit(), pictures(), layers=["norm"], modes={"no_grad": True}, strict=True, output=tmp_path / "a.h5")
     with hookrun.open(tmp_path / "a.h5") as results:
         assert [row.status for row in results.rows] == ["fired", "skipped"]
+
+
+def test_no_hook_stores_the_predictions_alone(record):
+    results = record(vit(), pictures(), hook="none")
+    assert (results.rows, results.samples["prediction"][:].tolist()) == ([], vit()(pictures()).argmax(1).tolist())
+
+
+def test_another_target_function_is_another_job(tmp_path):
+    keys = {"layers": ["norm"], "output": tmp_path / "a.h5"}
+    for _ in range(2):
+        hookrun.run(vit(), pictures(), target=lambda output, _: output[:, 0], **keys).close()
+    with pytest.raises(hookrun.BadInput, match="target function has changed"):
+        hookrun.run(vit(), pictures(), target=lambda output, _: output[:, 1], **keys)

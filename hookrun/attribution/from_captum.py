@@ -18,7 +18,7 @@ def find_method(name: str) -> Any:
     try:
         from captum import attr
     except ImportError:
-        raise BadInput(f"attribution=[{PREFIX}{name}] needs captum: install hookrun's `captum` extra.") from None
+        raise BadInput(f"attribution=[{PREFIX}{name}] needs captum: pip install captum") from None
     known = {n: c for n, c in vars(attr).items() if isinstance(c, type) and issubclass(c, attr.Attribution)}
     if name not in known:
         raise BadInput(f"captum has no method {name!r}.{did_you_mean(name, known)}")

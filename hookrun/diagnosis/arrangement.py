@@ -160,7 +160,9 @@ class Arrangement:
             return self._unbatchable(key, singles, list(batches.values()))
         arranged = Arranged(layout, _moved(key, layout), alone=layout.folded and self._seen.data_dependent)
         if error <= self._tolerance:
-            return arranged
+            # The same for every sample, as a learnt query is, it fits any order; but its gradients do not.
+            ambiguous = sum(other <= self._tolerance for other in errors.values()) > 1
+            return replace(arranged, alone=arranged.alone or ambiguous)
         if random or self._drew:
             coupled = self._partner_matters(layout, batches)
             return replace(arranged, findings=arranged.findings + [_COUPLED] * coupled + [_RANDOM] * (not coupled))

@@ -132,7 +132,8 @@ class Witness(Recorder):
 
     def _about_tensor(self, key: Key, sighting: Sighting, visit: Visit) -> Iterator[tuple[Key, Finding]]:
         gradient, data = gradient_key(key), sighting.data
-        if not data.is_nested and difference(open_leaf(sighting.leaf).copy().tensor, self.values[key].tensor):
+        comparable = not data.is_nested and key not in self.repairs.once_nested  # the latter is stored masked
+        if comparable and difference(open_leaf(sighting.leaf).copy().tensor, self.values[key].tensor):
             yield key, Finding("overwritten", "A later in-place operation changes it; it was copied before that.")
         if sighting.written and data._is_view():
             yield gradient, Finding("overwritten", "It is a view that is changed in place, which loses a tensor hook.")

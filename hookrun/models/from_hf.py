@@ -27,7 +27,7 @@ from hookrun.usercode import blame
 try:
     import transformers
 except ModuleNotFoundError as error:
-    raise BadInput("model=hf needs the transformers library: pip install 'hookrun[hf]'") from error
+    raise BadInput("model=hf needs the transformers library. In hookrun's folder: pip install '.[hf]'") from error
 
 _HAS_LOGITS = re.compile(r"LMHeadModel|For\w*(LM$|Classification|ConditionalGeneration|SemanticSegmentation|CTC)")
 

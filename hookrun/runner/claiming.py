@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from hookrun.errors import BadInput
 from hookrun.runner.plan import Origin, Plan
-from hookrun.runner.sameness import HARMLESS_EDITS, follow_mended_data, origins_differ, work_differs
+from hookrun.runner.sameness import follow_mended_data, origins_differ, work_differs
 from hookrun.store.locks import Holder
 from hookrun.store.work import Work
 
 WHOLE_JOB, TASK = "job", "task"
 
 _ORPHAN_SECONDS = 30
-_FREE_TO_CHANGE = ("dataset.on_error", HARMLESS_EDITS)
+_FREE_TO_CHANGE = ("dataset.on_error", "code")  # an edit that changes the tensors shows in the first sample
 
 
 def shard_role(shard: int, shards: int) -> str:

@@ -20,14 +20,16 @@ _MISMATCH = re.compile("shape|size|dim|channel|dtype|type|expected|argument|inde
 
 def load_examples(samples: Samples) -> list[Sample]:
     readable: list[Sample] = []
-    failure = None
+    failure, tried = None, 0
     with closing(load_samples(samples, range(min(len(samples), _SEARCH)), workers=0, ahead=0)) as loaded:
         for sample in loaded:
             if isinstance(sample, UnreadableSample):
                 failure = failure or sample
                 continue
-            readable.append(sample)
-            if len(readable) == _READABLE_TO_TRY or sum(map(readable[0].stacks_with, readable)) == _COUNT:
+            tried += 1
+            if all(sample.digest != other.digest for other in readable):  # like samples would fit any layout
+                readable.append(sample)
+            if tried == _READABLE_TO_TRY or sum(map(readable[0].stacks_with, readable)) == _COUNT:
                 break
     if not readable:
         raise BadInput(f"None of the first samples can be read. {failure}")
@@ -52,7 +54,8 @@ def _rolled(sample: Sample, shift: int) -> Sample:
     def roll(tensor: Tensor) -> Tensor:
         if not any(tensor is each for each in varied) or not tensor.ndim:
             return tensor
-        return tensor.roll(shift * max(tensor.shape[-1] // 3, 1), -1)
+        rolled = tensor.roll(shift * max(tensor.shape[-1] // 3, 1), -1)
+        return rolled + 0.1 * shift if tensor.is_floating_point() and rolled.equal(tensor) else rolled
 
     args, kwargs = trees.map_tensors(roll, (sample.args, sample.kwargs))
     return replace(sample, args=args, kwargs=kwargs)

@@ -20,7 +20,7 @@ from hookrun.errors import BadInput, HookrunError, RunFailed, did_you_mean, expl
 from hookrun.patterns import ROOT
 from hookrun.records import Finding, Findings, Key
 from hookrun.runner.bench import Bench
-from hookrun.runner.engine import Engine, Outcome
+from hookrun.runner.engine import Engine, Outcome, is_out_of_memory
 from hookrun.runner.requests import Request
 from hookrun.runner.scene import ModelScene, fresh_weights, token_embedding, with_weights
 
@@ -187,6 +187,9 @@ class Explainer:
         except HookrunError:
             raise
         except Exception as error:
+            if is_out_of_memory(error) and (tried := min(batch_size, engine.limit)) > len(outcome.batch):
+                engine.limit = tried // 2  # and so fewer copies of the batch at once
+                return self.explain(engine, outcome, batch_size, rehearsal)
             sample = outcome.batch.samples[0].id
             raise RunFailed(
                 f"In the attribution of {sample!r} or its batch, the model raised {explain(error)}."

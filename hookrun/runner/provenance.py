@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import hookrun
+from hookrun.diagnosis.dry import GRADIENT_KINDS
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Outcome
 
@@ -37,12 +38,18 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def sketch(outcome: Outcome) -> list[float]:
-    """A few numbers that move if the outcome's tensors do: for each, its log size and a projection of its direction."""
-    tensors = [rows.tensor for rows in list(outcome.rows.values())[-8:]] + [outcome.scores, outcome.target]
+    """A few numbers that move if the outcome's tensors do: for each, its log size and a projection of its direction.
+
+    Those of a gradient are scaled down, since rounding alone moves it by up to a percent.
+    """
+    parts = [(rows.tensor, 0.03 if key.kind in GRADIENT_KINDS else 1.0) for key, rows in outcome.rows.items()][-8:]
+    parts += [(tensor, 1.0) for tensor in (outcome.scores, outcome.target) if tensor is not None]
     numbers = []
-    for flat in (tensor.flatten().cpu().double().nan_to_num(0, 0, 0) for tensor in tensors if tensor is not None):
-        norm = flat.norm() + 1e-30
-        numbers += [float(norm.log()), float(flat @ torch.arange(len(flat), dtype=flat.dtype).square().cos() / norm)]
+    for tensor, weight in parts:
+        flat = tensor.flatten().cpu().double().nan_to_num(0, 0, 0)
+        norm = flat.norm() + 1e-3
+        direction = torch.arange(len(flat), dtype=flat.dtype).square().cos()
+        numbers += [weight * float(norm.log()), weight * float(flat @ direction / norm)]
     return numbers
 
 

@@ -21,7 +21,6 @@ _DIGESTS = {
     "data": "the data differs: samples were added, removed, renamed or changed",
 }
 _ROWS_AT_ONCE = 4096
-HARMLESS_EDITS = "edits to the user's code that leave the first sample's tensors as they were"
 
 
 def origins_differ(old: Sequence[Origin], new: Sequence[Origin], ignoring: Iterable[str] = ()) -> str | None:
@@ -34,14 +33,17 @@ def origins_differ(old: Sequence[Origin], new: Sequence[Origin], ignoring: Itera
             if key not in ignoring and to_json(before := was["config"].get(key, value)) != to_json(value):
                 return f"{key} was {_shown(key, before)} and is now {_shown(key, value)}{where}"
         for key, clause in _DIGESTS.items():
-            harmless = key == "code" and HARMLESS_EDITS in ignoring and _behaves_alike(was, now)
-            if key not in ignoring and key in was and key in now and was[key] != now[key] and not harmless:
+            if key not in ignoring and key in was and key in now and was[key] != now[key]:
                 return clause + where
+        if "data" not in ignoring and not _behaves_alike(was, now):
+            return f"the first sample's tensors differ{where}, so the model's code or the target function has changed"
     return None
 
 
 def _behaves_alike(was: Origin, now: Origin) -> bool:
-    before, after = was.get("example", []), now.get("example", [])
+    if "example" not in was or "example" not in now:
+        return True
+    before, after = was["example"], now["example"]
     return len(before) == len(after) and all(abs(a - b) < 1e-3 for a, b in zip(before, after, strict=True))
 
 

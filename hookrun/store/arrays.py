@@ -210,5 +210,5 @@ def _xarray() -> Any:
     try:
         import xarray
     except ImportError:
-        raise BadInput("This needs xarray: pip install 'hookrun[xarray]'.") from None
+        raise BadInput("This needs xarray: pip install xarray") from None
     return xarray

@@ -32,7 +32,7 @@ def test_a_version_1_file_still_reads():
 
 def test_the_format_pages_snippets_need_no_hookrun(tmp_path, monkeypatch):
     pytest.importorskip("xarray")
-    layer, values = "blocks.11.attn", Column(np.ones((2, 3, 4), "f4"), ("token", "channel"))
+    layer, values = "blocks.11.attn", Column(np.ones((2, 3, 4), "f4"), ("token", "feature"))
     columns = {Key(layer, 0, kind): values for kind in ("activation", "gradient")}
     write_file(tmp_path / "results.h5", pass_record(2, [run_record(layers={layer: layer})]), [chunk([0, 1], columns)])
     monkeypatch.chdir(tmp_path)
