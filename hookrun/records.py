@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 SEQUENCE_AXES = ("token", "query", "key")
+_VALUE_KINDS = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
+GRADIENT_KINDS = tuple(_VALUE_KINDS)
 
 
 class Key(NamedTuple):
@@ -25,6 +27,20 @@ class Key(NamedTuple):
     @property
     def path(self) -> str:
         return self.name[len(self.kind) :]
+
+
+def value_kind(kind: str) -> str:
+    """The kind of tensor that a gradient is taken at. Any other kind is its own."""
+    return _VALUE_KINDS.get(kind, kind)
+
+
+def value_key(key: Key) -> Key:
+    return key._replace(name=value_kind(key.kind) + key.path)
+
+
+def gradient_key(key: Key) -> Key:
+    kind = next(gradient for gradient, value in _VALUE_KINDS.items() if value == key.kind)
+    return key._replace(name=kind + key.path)
 
 
 class Finding(NamedTuple):

@@ -15,9 +15,10 @@ def objection(how: str, axes: Axes, has_class_token: bool | None) -> str | None:
     if how == "none":
         return None
     if not axes.positions_known:
+        guess = {2: "token,feature", 3: "channel,height,width"}.get(len(axes.names), "channel,token,height,width")
         return (
-            "hookrun cannot tell which of its axes are positions. Name the axes that follow the sample's, "
-            "as in axes=[channel,height,width] or axes=[token,feature]"
+            "hookrun cannot tell which of its axes are positions. "
+            f"Name the {len(axes.names)} that follow the sample's, as in axes=[{guess}]"
         )
     positions = [name for name in axes.names if name in POSITIONS]
     in_sequence = positions in (["token"], ["query"])

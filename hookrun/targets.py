@@ -14,7 +14,6 @@ from hookrun.batch import Batch, stack
 from hookrun.errors import BadInput, explain
 
 Target = str | int | Callable[[Any, Any], Tensor]
-_LOGIT_NAMES = ("logits", "out", "output", "outputs", "prediction", "predictions", "pred")
 
 
 class BatchView(dict[Any, Any]):
@@ -47,15 +46,6 @@ def _gather(values: list[Any]) -> Any:
         return values
 
 
-def find_logits(output: Any) -> str | None:
-    """The path of the tensor that a model's output offers as logits."""
-    found = [
-        path for path, leaf in trees.leaves(output).items() if isinstance(leaf, Tensor) and leaf.is_floating_point()
-    ]
-    named = [path for name in _LOGIT_NAMES for path in found if path == f".{name}"]
-    return next(iter(named), found[0] if len(found) == 1 or found[:1] == [".0"] else None)
-
-
 @dataclass
 class Readout:
     """Reads predictions and the target off a model's output."""
@@ -63,6 +53,7 @@ class Readout:
     target: Target
     logits: str | None = None  # their path in the output
     layouts: dict[str, Layout] = field(default_factory=dict)  # of the output's tensors, by path
+    probabilities: bool = False  # the model ends in a softmax or a sigmoid
 
     @property
     def exists(self) -> bool:
@@ -98,9 +89,18 @@ class Readout:
         assert scores is not None
         classes = self.classes(scores, batch, predicted)
         if self.target == "loss":
-            return torch.nn.functional.cross_entropy(scores, classes, reduction="none")
+            return torch.nn.functional.cross_entropy(self.class_logits(scores), classes, reduction="none")
+        if scores.shape[1] == 1:
+            against = 1 - scores[:, 0] if self.probabilities else -scores[:, 0]
+            return torch.where(classes == 0, against, scores[:, 0]) if self.target == "label" else scores[:, 0]
         chosen = scores.gather(1, classes[:, None])[:, 0]
         return chosen.masked_fill(chosen.isneginf(), 0)
+
+    def class_logits(self, scores: Tensor) -> Tensor:
+        """What a softmax turns into the classes' probabilities. A lone score is that of class 1 against class 0."""
+        if scores.shape[1] == 1:
+            scores = torch.cat([1 - scores if self.probabilities else torch.zeros_like(scores), scores], 1)
+        return scores.clamp(min=1e-30).log() if self.probabilities else scores
 
     def classes(self, scores: Tensor, batch: Batch, predicted: Tensor | None = None) -> Tensor:
         """The class that each sample's target is about."""
@@ -108,9 +108,10 @@ class Readout:
         if isinstance(self.target, int):
             if not 0 <= self.target < count:
                 raise BadInput(f"target={self.target} is not a class of this model, which has 0 to {count - 1}.")
-            return torch.full((len(batch),), self.target, device=scores.device)
+            return torch.full((len(batch),), self.target + (count == 1), device=scores.device)
         if self.target not in ("label", "loss"):
-            return scores.argmax(1) if predicted is None else predicted
+            return self.class_logits(scores).argmax(1) if predicted is None else predicted
+        count = max(count, 2)
         for sample in batch.samples:
             if sample.label is None or not 0 <= sample.label < count:
                 raise BadLabel(sample.index, sample.label, count, self.target)

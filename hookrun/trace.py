@@ -10,10 +10,9 @@ from hookrun import trees
 from hookrun.capturing.probes import Value
 from hookrun.capturing.recorder import Recorder
 from hookrun.diagnosis import Diagnosis
-from hookrun.diagnosis.dry import GRADIENT_KINDS
 from hookrun.diagnosis.gradients import UNUSED
 from hookrun.errors import did_you_mean
-from hookrun.records import Finding, Findings, Key
+from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 from hookrun.store import NotStored
 from hookrun.verdicts import Row, Tally, count_calls, report_rows, site_name
 

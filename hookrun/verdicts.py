@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hookrun.records import Finding, Findings, Key
+from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 
-_GRADIENTS = ("gradient", "input_gradient", "attention_gradient")
 _NOT_CALLED = {"fused_attention", "weights_used_directly", "container", "children_only"}
 _NOT_CALLED |= {"train_only", "never_called", "replaced", "torchscript"}
 _UNKNOWN = Finding(
@@ -106,7 +105,7 @@ def _explain(key: Key, known: list[Finding], tally: Tally, status: str, calls: i
         found.append(Finding("reused", f"The layer is called {calls} times a pass; each call has its own group."))
     if tally.ragged and not any(finding.cause == "nested_tensor" for finding in found):
         found.append(Finding("ragged", f"Its size differs by sample; the real sizes are in {key.name}_shape."))
-    if key.kind in _GRADIENTS and not tally.nonzero:
+    if key.kind in GRADIENT_KINDS and not tally.nonzero:
         found.append(Finding("zero_gradient", "It is connected to the target, but is zero everywhere."))
     if tally.not_finite:
         found.append(Finding("not_finite", f"It holds an infinity or a NaN for {tally.not_finite} samples."))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from hook_cases import Block
 from PIL import Image
 from references import assert_close, assert_close_by_norm, pictures, plain_hook, resnet, row, seeded, swin, vit
 from torch import nn
@@ -283,3 +284,103 @@ def test_another_target_function_is_another_job(tmp_path):
         hookrun.run(vit(), pictures(), target=lambda output, _: output[:, 0], **keys).close()
     with pytest.raises(hookrun.BadInput, match="target function has changed"):
         hookrun.run(vit(), pictures(), target=lambda output, _: output[:, 1], **keys)
+
+
+def headed(finish, outputs=3):
+    parts = lambda: {"body": nn.Linear(5, 8), "head": nn.Linear(8, outputs), "decoder": nn.Linear(8, 6)}  # noqa: E731
+    return seeded(lambda: Block(lambda m, x: finish(m, m.body(x).tanh()), **parts()))
+
+
+ROWS = 3 * pictures(6)[:, 0, 0, :5]
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda m, h: (h, m.head(h)),
+        lambda m, h: (m.decoder(h).view(-1, 2, 3), m.head(h)),
+        lambda m, h: (h.sum(), m.head(h)),
+        lambda m, h: {"features": h, "scores": m.head(h)},
+        lambda m, h: (m.head(h), m.decoder(h)),
+    ],
+)
+def test_the_logits_among_several_outputs(record, finish, caplog):
+    results = record(headed(finish), ROWS, layers=["body"])
+    assert_close(results["body"].gradient, plain_hook(headed(lambda m, h: m.head(h)), "body", ROWS)[1])
+    assert "is taken as its logits" in caplog.text
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("squashed", [False, True])
+def test_the_loss_of_a_binary_head_and_of_probabilities(record, outputs, squashed):
+    squash = torch.sigmoid if outputs == 1 else nn.Softmax(1)
+    model, labels = headed(lambda m, h: squash(m.head(h)) if squashed else m.head(h), outputs), torch.arange(6) % 2
+    results = record(model, TensorDataset(ROWS, labels), layers=["body"], target="loss")
+    plain = headed(lambda m, h: m.head(h), outputs)
+
+    def loss(logits):
+        if outputs == 1:
+            return nn.functional.binary_cross_entropy_with_logits(logits[:, 0], labels.float(), reduction="none")
+        return nn.functional.cross_entropy(logits, labels, reduction="none")
+
+    assert_close(results["body"].gradient, plain_hook(plain, "body", ROWS, target=loss)[1])
+    predictions = plain(ROWS)[:, 0] > 0 if outputs == 1 else plain(ROWS).argmax(1)
+    assert results.samples["prediction"][:].tolist() == predictions.tolist()
+
+
+def test_frames_folded_into_the_batch_are_reduced_and_mapped_one_by_one(record):
+    def flow(m, x):
+        return m.head(m.pool(m.conv(torch.cat([x, x.flip(3)]))).unflatten(0, (2, -1)).prod(0))
+
+    pool = nn.Sequential(nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model, x = (
+        seeded(lambda: Block(flow, conv=nn.Conv2d(3, 4, 4, 4), pool=pool, head=nn.Linear(4, 2))),
+        pictures(3, (8, 8)),
+    )
+    results = record(model, x, layers=["conv"], attribution=["hirescam"], reduce="mean")
+    a, g = (tensor.reshape(2, 3, 4, 2, 2).swapaxes(0, 1) for tensor in plain_hook(model, "conv", x))
+    assert_close(results["conv"].activation, a.mean((3, 4)))
+    assert_close(results["conv"].hirescam, np.maximum((a * g).sum(2), 0))
+    with pytest.raises(hookrun.BadInput, match="no grid or sequence"):
+        record(model, x, layers=["pool"], attribution=["gradcam"])
+
+
+def test_a_class_token_at_the_end_is_not_taken_for_a_prefix(record):
+    def flow(m, x):
+        tokens = torch.cat([m.conv(x).flatten(2).mT, torch.zeros(len(x), 1, 6)], 1)
+        return m.head(m.norm(tokens + torch.arange(17)[:, None]).mean(1))
+
+    model = seeded(lambda: Block(flow, conv=nn.Conv2d(3, 6, 8, 8), norm=nn.Tanh(), head=nn.Linear(6, 2)))
+    with pytest.raises(hookrun.BadInput, match="axes="):
+        record(model, pictures(), layers=["norm"], reduce="cls")
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, x, src_key_padding_mask=None):
+        return self.layer(
+            x, src_key_padding_mask=x[..., 0] == 0 if src_key_padding_mask is None else src_key_padding_mask
+        )
+
+
+def test_padding_is_left_out_where_the_data_marks_it_and_flagged_where_not(record):
+    padding = torch.arange(6) >= torch.tensor([6, 2, 4, 3])[:, None]
+    model, x = seeded(Masked), pictures()[:, 0, :6, :4] * ~padding[..., None]
+    data, keys = {"x": x, "src_key_padding_mask": padding}, {"layers": ["layer"], "hook": "forward"}
+    true = torch.stack([model(row[~pad][None])[0].mean(0) for row, pad in zip(x, padding, strict=True)])
+    assert_close(record(model, data, reduce="mean", **keys)["layer"].activation, true)
+    assert record(model, data, **keys)["layer"].activation.row(1).shape == (2, 4)
+    assert record(model, x, reduce="mean", **keys).rows[0].cause == "padding_counted"
+
+
+def test_a_ragged_layer_is_reduced_over_its_real_positions(record):
+    def flow(m, x):
+        return m.layer(x[:, : int((x[..., 0] != 0).sum(1).max().clamp(max=3))]).sum(1)
+
+    x = pictures()[:, 0, :8, :4] * (torch.arange(8) < torch.tensor([3, 1, 2, 3])[:, None])[..., None]
+    model = seeded(lambda: Block(flow, layer=nn.Linear(4, 5)))
+    results = record(model, x, layers=["layer"], hook="forward", reduce="mean")
+    assert_close(results["layer"].activation, torch.stack([model.layer(r[r[:, 0] != 0]).mean(0) for r in x]))

@@ -1,6 +1,7 @@
 """Class activation maps. A is a layer's activation and G its gradient, both (sample, channel, position)."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -46,6 +47,10 @@ def layer_map(method: str, activation: Rows, gradient: Rows, mask: Tensor | None
     a, g = (rows.tensor.float() if rows.tensor.element_size() < 4 else rows.tensor for rows in (activation, gradient))
     if method == "grad_x_activation":
         return Rows(a * g, axes, activation.sizes)
+    if axes.names[0] == "fold":
+        inner = replace(axes, names=axes.names[1:])
+        flat = layer_map(method, Rows(a.flatten(0, 1), inner), Rows(g.flatten(0, 1), inner), None)
+        return Rows.plain(torch.unflatten(flat.tensor, 0, a.shape[:2]), "fold", *flat.axes.names)
     dims = axes.index("height", "width", "token")
     shape = [a.shape[dim] - axes.prefix for dim in dims]
     a, g = (t.movedim(dims, list(range(-len(dims), 0))).reshape(len(t), -1, _count(t, dims)) for t in (a, g))

@@ -15,7 +15,7 @@ _BLUR_SIZE, _BLUR_SIGMA = 11, 5.0
 def by_position(rows: Rows) -> Tensor | None:
     """A map summed over its channels: (sample, height, width) or (sample, token). None if it has no such positions."""
     dims = rows.axes.index("height", "width") or rows.axes.index("token")
-    if not dims or rows.axes.index("window"):
+    if not dims or rows.axes.index("window", "fold"):
         return None
     others = [dim for dim in range(1, rows.tensor.ndim) if dim not in dims]
     summed = rows.tensor.sum(others) if others else rows.tensor

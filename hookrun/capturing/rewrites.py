@@ -90,7 +90,7 @@ class _Planner(SeeThroughMode):
 
     def __init__(self, layers: dict[int, _Layer]) -> None:
         super().__init__()
-        self._layers, self._repeated = layers, set[int]()
+        self._layers = layers
         self._results: dict[int, tuple[Tensor, _Layer, int]] = {}  # with how many followers led to it
         self._closed: set[int] = set()
 

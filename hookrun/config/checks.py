@@ -81,7 +81,8 @@ def mapping(value: Any) -> dict[str, Any]:
 def one_of(*names: str) -> Check:
     def check(value: Any) -> str:
         if (name := str(value).strip().lower()) not in names:
-            raise Wrong(", ".join(names[:-1]) + " or " * (len(names) > 1) + names[-1], did_you_mean(name, names, 1))
+            meant = name.replace("gpu", "cuda")  # whose nearest spelling would be cpu
+            raise Wrong(", ".join(names[:-1]) + " or " * (len(names) > 1) + names[-1], did_you_mean(meant, names, 1))
         return name
 
     return check

@@ -96,6 +96,13 @@ class Feeder:
         mask, ids, tokenizer = inputs.get("attention_mask"), inputs.get("input_ids"), self._intake.tokenizer
         if isinstance(mask, Tensor) and mask.ndim == 1:
             sample.mask = mask != 0
+        for name, padding in inputs.items() if sample.mask is None else ():
+            # torch's own names, whose sense is the reverse. A bare `mask` is used in both senses, so it tells nothing.
+            if (
+                name in ("padding_mask", "key_padding_mask", "src_key_padding_mask")
+                and getattr(padding, "ndim", 0) == 1
+            ):
+                sample.mask = padding == 0 if name != "padding_mask" or not padding[0] else None
         if not isinstance(ids, Tensor) or ids.ndim != 1 or ids.is_floating_point() or tokenizer is None:
             return
         if sample.mask is None:

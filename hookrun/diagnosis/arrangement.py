@@ -196,7 +196,10 @@ class Arrangement:
         shape: Shape = tuple(layout.split(value.tensor, count).shape[1:])
         resized = self._resized.get(key) if self._singles and key in self._singles[0] else None
         other = None if resized is None else tuple(layout.split(resized.tensor, 1).shape[1:])
-        axes = self._geometry.name_axes(shape, other, key.kind == "attention")
+        alone = [tuple(layout.split(v[key].tensor, 1).shape[1:]) for v in self._singles if key in v]
+        if other in (shape, None) and not self._geometry.length:  # a size that follows the data shows positions too
+            other = next((size for size in alone if size != shape and 0 not in size + shape), other)
+        axes = self._geometry.name_axes(shape, other, key.kind == "attention", layout.folded)
         if value.sizes is not None and len(shape) >= 1 and not self._geometry.declared_axes:  # nested or packed
             names = ("token", *["feature" if len(shape) == 2 else ""] * (len(shape) - 1))
             axes = replace(axes, names=names, positions_known=True, prefix=0, grid=None)

@@ -1,28 +1,29 @@
 """The dry runs in order: does the model run, does each layer fire, where are the samples, does a gradient arrive."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hookrun import trees
-from hookrun.axes import Layout
 from hookrun.batch import Sample
 from hookrun.capturing.probes import Value
 from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis.arrangement import TARGET, Arranged, Arrangement, output_key
-from hookrun.diagnosis.dry import GRADIENT_KINDS, DryRuns, ModelRaised, gradient_key, value_key, value_kind
+from hookrun.diagnosis.dry import DryRuns, ModelRaised
 from hookrun.diagnosis.gradients import GradientCheck
 from hookrun.diagnosis.meanings import Geometry
+from hookrun.diagnosis.question import Diagnosis, Question
 from hookrun.diagnosis.silence import Silence
 from hookrun.diagnosis.watch import Watch, watch
 from hookrun.diagnosis.witness import Witness
-from hookrun.records import Finding, Findings, Key
-from hookrun.schema import TENSORS, Modes
-from hookrun.targets import Readout, Target, find_logits
+from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key, gradient_key, value_key, value_kind
+from hookrun.schema import TENSORS
+from hookrun.targets import Readout
 
 _NO_GRAD = Finding("no_grad", "modes.no_grad=true turns the graph off.", "modes.no_grad=auto", skips=True)
 _NOT_FLOAT = Finding("not_float", "Integers and booleans have no gradient.", "hook=forward", skips=True)
@@ -31,45 +32,6 @@ _NESTED = Finding("nested_tensor", "It is a nested or packed tensor, and is stor
 _NESTED_GRADIENT = Finding(
     "nested_tensor", "The fast path's nested tensors have no gradient.", "modes.fast_path=auto", True
 )
-
-
-@dataclass
-class Question:
-    wanted: Wanted
-    modes: Modes
-    target: Target
-    has_logits: bool | None = None  # as the model's source declares
-    axes: Sequence[str] = ()
-    sum_if_no_logits: bool = False
-
-
-@dataclass
-class Diagnosis:
-    repairs: Repairs
-    readout: Readout
-    findings: Findings = field(default_factory=dict)  # has every tensor asked for, each layer's in their own order
-    layouts: dict[Key, Layout] = field(default_factory=dict)  # by `value_key`
-    needs_graph: bool = False
-    alone: bool = False  # the samples must be run one at a time
-    runs_alone: bool = True
-    coupled: bool = False
-    random: bool = False
-    data_dependent: bool = False  # a later batch may differ from the dry runs in ways that shapes do not show
-    may_reorder: bool = False  # and may even have its samples in another order
-    stop_after: tuple[str, int] | None = None  # the call after which nothing asked for happens
-    returned: list[tuple[str, int]] = field(default_factory=list)  # the calls, in the order in which they end
-    attends: list[str] = field(default_factory=list)  # the layers that call a fused attention kernel themselves
-    picture: tuple[int, ...] | None = None  # the examples' height and width
-    input_shapes: list[Any] = field(default_factory=list)  # the first example's
-    floats: set[Key] = field(default_factory=set)
-    unsteady: set[Key] = field(default_factory=set)  # what some examples give and others do not
-    only_alone: set[Key] = field(default_factory=set)  # what is in the samples' order only when they run alone
-    examined: bool = True
-    classes: int | None = None
-    largest_bytes: int = 0  # of any tensor that the model makes, for each sample
-
-    def layout(self, key: Key) -> Layout | None:
-        return self.layouts.get(value_key(key))
 
 
 def diagnose(dry: DryRuns, question: Question) -> Diagnosis:
@@ -95,12 +57,23 @@ class _Examination:
     def conclude(self) -> Diagnosis:
         as_it_came, seen = self._get_model_going()
         witness, by_layer = self._get_layers_firing(as_it_came, seen)
-        readout = Readout(self.question.target, self._logits(seen))
-        if not readout.exists and self.question.sum_if_no_logits:
-            readout.target = "sum"
-        geometry = self._geometry(seen)
+        readout = self._readout(seen)
         function = readout.values if callable(readout.target) and self.differentiates else None
-        arrangement = Arrangement(self.dry, self.values_wanted, self.repairs, seen, geometry, function)
+        arrangement = Arrangement(self.dry, self.values_wanted, self.repairs, seen, self._geometry(seen), function)
+        diagnosis, values = self._find_the_samples(arrangement, readout, seen)
+        diagnosis.returned = witness.returned
+        self._check_gradients(diagnosis, values, witness, seen)
+        diagnosis.findings = self._in_order(values, witness, by_layer, seen)
+        same_calls = all(order == witness.returned for order in arrangement.returned)
+        all_fire = len({layer for layer, _ in witness.returned}) == len(self.question.wanted)
+        if witness.returned and same_calls and all_fire and not seen.data_dependent and not diagnosis.needs_graph:
+            diagnosis.stop_after = witness.returned[-1]
+        return diagnosis
+
+    def _find_the_samples(
+        self, arrangement: Arrangement, readout: Readout, seen: Watch
+    ) -> tuple[Diagnosis, dict[Key, Value]]:
+        """Where they lie in each tensor, and whether they can share a batch. Also returns an example of each tensor."""
         values = arrangement.values()
         arranged = {key: arrangement.arrange(key, value) for key, value in values.items()}
         readout.layouts = {key.path: a.layout for key, a in arranged.items() if key.kind == "output" and not key.layer}
@@ -125,9 +98,10 @@ class _Examination:
             random=any(each.has("random") for each in deciding),
             data_dependent=seen.data_dependent,
             may_reorder=not alone and self._may_reorder(seen),
-            returned=witness.returned,
+            outputs=len(trees.leaves(seen.output)),
+            masks=seen.masks or any(t.dtype == torch.bool and t.ndim == 1 for t in self.dry.examples[0].inputs),
             attends=list(seen.fused),
-            picture=geometry.picture,
+            picture=self.dry.examples[0].picture_size(),
             input_shapes=[tensor.shape for tensor in self.dry.examples[0].inputs],
             floats={key for key in taken if values[key].tensor.is_floating_point()},
             unsteady={key for key, each in taken.items() if not each.steady},
@@ -137,14 +111,8 @@ class _Examination:
         if not diagnosis.alone and (logits := arranged.get(output_key(readout.logits or ""))) and logits.alone:
             readout.logits = None  # predictions are an extra here, and not worth running the samples alone for
         if (scores := readout.scores(seen.output, self.dry.batch(self.samples))) is not None:
-            diagnosis.classes = scores.shape[1]
-        self._check_gradients(diagnosis, {key: values[key] for key in taken}, witness, seen)
-        diagnosis.findings = self._in_order(taken, witness, by_layer, seen)
-        same_calls = all(order == witness.returned for order in arrangement.returned)
-        all_fire = len({layer for layer, _ in witness.returned}) == len(self.question.wanted)
-        if witness.returned and same_calls and all_fire and not seen.data_dependent and not diagnosis.needs_graph:
-            diagnosis.stop_after = witness.returned[-1]
-        return diagnosis
+            diagnosis.classes = readout.class_logits(scores).shape[1]
+        return diagnosis, {key: values[key] for key in taken}
 
     def _get_model_going(self) -> tuple[Any, Watch]:
         """Find a batch size and a graph mode in which the model runs with no hook on it."""
@@ -217,23 +185,30 @@ class _Examination:
             finding = Finding("output_moved", detail, "modes.fast_path=true")
             self.note((at, finding) for key in keys for at in (value_key(key), gradient_key(value_key(key))))
 
-    def _logits(self, seen: Watch) -> str | None:
-        path, declared = find_logits(seen.output), self.question.has_logits
-        if path is None or isinstance(self.question.target, int):  # an index is meant, whatever it indexes
-            return path
-        if declared is None and getattr(self.dry.layers.model, "num_classes", None) == 0:
-            declared = False
-        if declared is None:
-            named = path == ".logits" or self.question.target in ("label", "loss")
-            declared = named or seen.ends_in_head(trees.leaves(seen.output)[path])
-        return path if declared else None
+    def _readout(self, seen: Watch) -> Readout:
+        question, paths = self.question, seen.heads.candidates(seen.output)
+        readout = Readout(question.target)
+        # Of several that are alike, only a tuple's first has a claim.
+        if len(paths) == 1 or paths[:1] == [".0"]:
+            tensor, declared = trees.leaves(seen.output)[paths[0]], question.has_logits
+            if declared is None and getattr(self.dry.layers.model, "num_classes", None) == 0:
+                declared = False
+            if declared is None:
+                declared = (
+                    paths[0] == ".logits" or question.target in ("label", "loss") or seen.heads.are_logits(tensor)
+                )
+            if declared or isinstance(question.target, int):  # an index is meant, whatever it indexes
+                readout = Readout(question.target, paths[0], probabilities=seen.heads.are_probabilities(tensor))
+        if not readout.exists and question.sum_if_no_logits:
+            readout.target = "sum"
+        return readout
 
     def _geometry(self, seen: Watch) -> Geometry:
         example = self.dry.examples[0]
         prefixes = [getattr(module, "num_prefix_tokens", None) for module in self.dry.layers.model.modules()]
         prefix = next((count for count in prefixes if isinstance(count, int)), None)
         length = None if example.mask is None else len(example.mask)
-        return Geometry(example.picture_size(), length, seen.grids, prefix, self.question.axes)
+        return Geometry(example.picture_size(), length, seen.grids, prefix, self.question.axes, seen.joins)
 
     def _outputs_needed(
         self, readout: Readout, arranged: dict[Key, Arranged], values: dict[Key, Value]
@@ -304,7 +279,7 @@ class _Examination:
 
 
 def _on_fast_path(tensor: Tensor) -> bool:
-    return tensor.is_nested and str(tensor.layout) == "torch.strided"
+    return tensor.is_nested and tensor.layout == torch.strided
 
 
 def _concerns(finding: Finding, kind: str, kinds: Iterable[str]) -> bool:

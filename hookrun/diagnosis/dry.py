@@ -17,27 +17,10 @@ from hookrun.capturing.probes import open_leaf
 from hookrun.capturing.recorder import Recorder
 from hookrun.capturing.state import preserved
 from hookrun.errors import HookrunError
-from hookrun.records import Key
 from hookrun.seeding import seeded
 from hookrun.sites import Layers
 
 T = TypeVar("T")
-_VALUE_KINDS = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
-GRADIENT_KINDS = tuple(_VALUE_KINDS)
-
-
-def value_kind(kind: str) -> str:
-    """The kind of tensor that a gradient is taken at. Any other kind is its own."""
-    return _VALUE_KINDS.get(kind, kind)
-
-
-def value_key(key: Key) -> Key:
-    return key._replace(name=value_kind(key.kind) + key.path)
-
-
-def gradient_key(key: Key) -> Key:
-    kind = next(gradient for gradient, value in _VALUE_KINDS.items() if value == key.kind)
-    return key._replace(name=kind + key.path)
 
 
 class ModelRaised(Exception):

@@ -1,7 +1,7 @@
 """What a tensor's axes mean, from the sizes that the model makes and from how they follow the input's size."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hookrun.axes import Axes
 
@@ -18,8 +18,9 @@ class Geometry:
     grids: set[Shape] = field(default_factory=set)  # heights and widths seen in the model
     declared_prefix: int | None = None
     declared_axes: Sequence[str] = ()  # by the user
+    joins: set[Shape] = field(default_factory=set)  # the lengths of the token sequences that the model concatenates
 
-    def name_axes(self, shape: Shape, resized: Shape | None, attention: bool) -> Axes:
+    def name_axes(self, shape: Shape, resized: Shape | None, attention: bool, folded: bool = False) -> Axes:
         """`resized` is the row's shape for an input of another height or length, where the model got that far."""
         moving = None
         if resized is not None and len(resized) == len(shape):
@@ -30,6 +31,13 @@ class Geometry:
             names = ("window",) * (len(shape) - 3) + ("head", "query", "key")
         elif len(self.declared_axes) == len(shape):
             names = tuple(self.declared_axes)
+        elif folded and len(self.declared_axes) == len(shape) - 1:
+            names = ("fold", *self.declared_axes)
+        elif folded and self.picture and len(shape) == 4:  # frames, or a Siamese network's branches
+            inner = self.name_axes(shape[1:], resized and resized[1:], attention)
+            return replace(inner, names=("fold", *inner.names))
+        elif folded and self.picture and len(shape) == 2 and not self._patches(shape[0]):
+            return Axes(("fold", "feature"))
         elif found := (self._in_picture(shape, moving) if self.picture else self._in_sequence(shape, moving)):
             names = found
         else:
@@ -104,5 +112,6 @@ class Geometry:
                 prefix = tokens - rows * columns
                 allowed = range(longest + 1 if rows * columns >= 16 else 2)
                 if rows * columns > 1 and prefix in ((0, self.declared_prefix) if self.declared_prefix else allowed):
-                    return prefix, (rows, columns)
+                    patches_first = any(join[:1] == (tokens - prefix,) and sum(join) == tokens for join in self.joins)
+                    return None if prefix and patches_first else (prefix, (rows, columns))
         return None

@@ -181,4 +181,5 @@ class Silence:
             detail = f"The fused kernel at {seen.fused[parent[0]]} stands in for it, and the model has no other branch."
             return Finding("fused_attention", detail, f"layers=[{parent[0]}] hook=attention", skips=True)
         fix = "Choose a layer that `hookrun layers` shows as running."
-        return Finding("never_called", "It is not on the forward path.", fix, skips=True)
+        detail = "None of these samples reaches it." if seen.data_dependent else "It is not on the forward path."
+        return Finding("never_called", detail, fix, skips=True)

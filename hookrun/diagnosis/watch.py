@@ -13,31 +13,17 @@ from hookrun.batch import Sample
 from hookrun.capturing.forcing import COPIES, DETACHES, ESCAPES
 from hookrun.capturing.frames import model_line, running_modules
 from hookrun.capturing.hooks import TensorHooks
-from hookrun.capturing.modes import Function
+from hookrun.capturing.modes import Function, named_arguments
 from hookrun.capturing.recorder import Recorder
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis.dry import DryRuns, difference
+from hookrun.diagnosis.heads import Heads
 from hookrun.patterns import ROOT
 
 _FUSED = ("attention", "attn", "flash", "fmha")
 _READS = (*ESCAPES, "__bool__", "__int__", "__index__", "__contains__", "equal", "allclose", "is_nonzero")
 _SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms", "repeat_interleave")
 _SORTS = ("sort", "argsort", "topk")
-_PROJECTIONS: tuple[str, ...] = (
-    "linear",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "matmul",
-    "__matmul__",
-    "mm",
-    "addmm",
-    "bmm",
-    "einsum",
-)
-_PROJECTIONS += ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "bilinear")
-_NORMS = ("batch_norm", "layer_norm", "group_norm", "rms_norm", "instance_norm")
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 class Use(NamedTuple):
@@ -63,12 +49,16 @@ class Watch(TensorHooks):
         self.may_cut = False
         self.reads = 0  # how often a value reaches Python, where it may steer the control flow
         self.selects = False  # values decide a shape or an order
-        self.last_weighted: tuple[str, int] = ("", 0)  # the last projection or norm, and the size of its result
+        self.heads = Heads()
+        self.masks = False  # it treats some positions as padding
+        self.joins: set[tuple[int, ...]] = set()  # the lengths of the token sequences that it concatenates
         self.largest_bytes = 0
         self.output: Any = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.uses_multihead |= func is nn.functional.multi_head_attention_forward
+        if func is nn.functional.multi_head_attention_forward:
+            self.uses_multihead = True
+            self.masks |= (kwargs or {}).get("key_padding_mask") is not None
         return super().__torch_function__(func, types, args, kwargs)
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,22 +78,18 @@ class Watch(TensorHooks):
                 self.largest_bytes = max(self.largest_bytes, result.nbytes)
             if result.ndim == 4 and ("conv" in name or "pool" in name or name == "interpolate"):
                 self.grids.add(tuple(result.shape[2:]))
-            if name in _PROJECTIONS + _NORMS:
-                self.last_weighted = (name, result.numel())
+            if name in ("cat", "concat", "concatenate") and result.ndim == 3:
+                axis = named_arguments("tensors dim", args, kwargs).get("dim", 0)
+                self.joins.add(tuple(part.shape[axis] for part in given if part.ndim == 3))
             if any(id(tensor) in self._lent for tensor in given):
                 self._note_use(name, given, result)
-        elif name in _RECURRENT:
-            self.last_weighted = (name, 0)
+        self.heads.note(name, given, result)
+        self.masks |= name == "_pack_padded_sequence"
         return result
 
     @property
     def data_dependent(self) -> bool:
         return self.selects or self.reads > 0
-
-    def ends_in_head(self, logits: Tensor) -> bool:
-        """False where the output was pooled or picked from normalised or recurrent features: an embedding."""
-        name, size = self.last_weighted
-        return not name or name in _PROJECTIONS or (name == "batch_norm" and size == logits.numel())
 
     def _running(self) -> str:
         return next(filter(None, map(self._dry.layers.name_of, running_modules())), ROOT)

@@ -13,8 +13,8 @@ from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.probes import open_leaf
 from hookrun.capturing.recorder import Arguments, Recorder, Wanted, version
 from hookrun.capturing.repairs import Repairs
-from hookrun.diagnosis.dry import difference, gradient_key
-from hookrun.records import Finding, Key
+from hookrun.diagnosis.dry import difference
+from hookrun.records import Finding, Key, gradient_key
 from hookrun.sites import Layers
 
 

@@ -29,6 +29,10 @@ def build(config: Config) -> Subject:
     model = config.model
     check_keys(model, "timm", reads=("name",))
     name = str(model.name)
+    if ".py:" in name or name.endswith(".py"):
+        raise BadInput(
+            f"For a model of your own, type model=custom model.factory={name if ':' in name else name + ':fn'}."
+        )
     if ":" in name:
         source, (file, missing) = _described_elsewhere(model, name)
         overlay: dict[str, Any] = {}

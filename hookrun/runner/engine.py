@@ -17,10 +17,10 @@ from hookrun.capturing.probes import Value
 from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.rewrites import Rewrites
 from hookrun.diagnosis import Diagnosis
-from hookrun.diagnosis.dry import GRADIENT_KINDS, difference
+from hookrun.diagnosis.dry import difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
-from hookrun.records import Finding, Findings, Key
+from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 from hookrun.runner.placement import Placement
 from hookrun.seeding import sample_seed, seeded
 from hookrun.sites import Layers
@@ -144,7 +144,10 @@ class Engine:
         values = {key: value for key, value in values.items() if key not in self._withheld}
         rows = self._split(values, batch, same_input)
         return Outcome(
-            batch, rows, None if scores is None else scores.detach(), None if target is None else target.detach()
+            batch,
+            rows,
+            None if scores is None else readout.class_logits(scores.detach()),
+            None if target is None else target.detach(),
         )
 
     @contextmanager

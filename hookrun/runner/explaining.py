@@ -1,6 +1,7 @@
 """Attribution in a pass: what the methods need recorded, whether they fit the model, and their maps."""
 
 import inspect
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,14 +16,15 @@ from hookrun.attribution.inputs import INPUT_METHODS, ONE_PASS_METHODS, integrat
 from hookrun.axes import Axes, Rows
 from hookrun.capturing.recorder import Wanted
 from hookrun.diagnosis import Diagnosis
-from hookrun.diagnosis.dry import gradient_key
 from hookrun.errors import BadInput, HookrunError, RunFailed, did_you_mean, explain
 from hookrun.patterns import ROOT
-from hookrun.records import Finding, Findings, Key
+from hookrun.records import Finding, Findings, Key, gradient_key
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Engine, Outcome, is_out_of_memory
 from hookrun.runner.requests import Request
 from hookrun.runner.scene import ModelScene, fresh_weights, token_embedding, with_weights
+
+log = logging.getLogger("hookrun")
 
 _CONFIGURABLE: dict[str, Any] = {"smoothgrad": smoothgrad, "integrated_gradients": integrated_gradients}
 _CAVEATS = ("samples_coupled", "random", "foreign_hook", "detached", "no_grad", "output_moved")
@@ -97,12 +99,16 @@ class Explainer:
         self._locate(diagnosis, bench)
         for method, layers in self._asked.items():
             if reason := self._misfit(method, layers, diagnosis, bench):
-                raise BadInput(f"attribution=[{method}] does not fit this model: {reason}. {self._alternatives(bench)}")
+                raise BadInput(f"attribution=[{method}] does not fit: {reason}. {self._alternatives(bench, method)}")
         if any(metric in metrics.CURVES for metric in self._metrics) and self._asked:
             layout = diagnosis.layouts.get(self._input) if self._input else None
             if diagnosis.readout.logits is None or layout is None or not has_map_positions(layout.axes):
                 raise BadInput("The deletion and insertion metrics need a classifier of pictures or sequences.")
             diagnosis.stop_after = None  # they follow the predicted class
+        if self._input and self._input.path and any(method in INPUT_METHODS for method in self._asked):
+            log.info(
+                "The model has several inputs. The maps are of the first that holds floats: %s.", self._input.path[1:]
+            )
         findings: Findings = {}
         for method, layers in self._asked.items():
             for layer in layers:
@@ -140,7 +146,7 @@ class Explainer:
             return "it has neither a float input nor an embedding of its tokens"
         return None
 
-    def _alternatives(self, bench: Bench) -> str:
+    def _alternatives(self, bench: Bench, refused: str) -> str:
         """Found by asking the model for everything that any method needs."""
         layers = list(bench.layers.select(["**", ROOT]).values())
         layers = [*layers[:3], *layers[-12:]]
@@ -148,6 +154,7 @@ class Explainer:
         diagnosis = bench.diagnose(self._needs(asked))
         self._locate(diagnosis, bench)
         fitting = [method for method, layers in asked.items() if not self._misfit(method, layers, diagnosis, bench)]
+        fitting = [method for method in fitting if method != refused and not (refused in CAMS and method in CAMS)]
         return f"These do: {', '.join(fitting)}." if fitting else "No other method does."
 
     def _plan(self, method: str, layer: str, diagnosis: Diagnosis) -> Findings:

@@ -18,7 +18,8 @@ from hookrun.runner.engine import Engine
 from hookrun.seeding import seeded
 from hookrun.sites import Layers
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 LANES = 2
 
 

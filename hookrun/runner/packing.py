@@ -71,7 +71,9 @@ class Packer:
                     chunk.findings.setdefault(key, []).append(_OUT_OF_RANGE)
                 assert values is not None
                 chunk.columns[key] = Column(values, entry.rows.axes.names, sizes, entry.attrs)
-                if self.is_map(key) and (fault := map_fault(values, self.map_fix)):
+                if self.is_map(key) and (
+                    fault := map_fault(values, self.map_fix if key.layer else "Choose another target.")
+                ):
                     chunk.findings.setdefault(key, []).append(fault)
             return chunk
 

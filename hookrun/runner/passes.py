@@ -13,7 +13,7 @@ from hookrun.capturing.recorder import Wanted
 from hookrun.data import load_samples
 from hookrun.errors import BadInput, RunFailed, UnreadableSample
 from hookrun.models import build_model
-from hookrun.records import Chunk, Findings, Key, PassRecord, RunRecord
+from hookrun.records import Chunk, Finding, Findings, Key, PassRecord, RunRecord
 from hookrun.reductions import REDUCED_KINDS, objection
 from hookrun.runner import tuning
 from hookrun.runner.bench import Bench, Supplied
@@ -32,6 +32,12 @@ from hookrun.usercode import source_digest
 __all__ = ["Pass", "Supplied", "group_runs", "layer_names"]
 
 log = logging.getLogger("hookrun")
+
+_PADDING_COUNTED = Finding(
+    "padding_counted",
+    "The model masks some positions, but the data does not say which, so the reduction counts them all.",
+    "Give the data an attention_mask that the model takes, or use reduce=none.",
+)
 
 
 def layer_names(config: Config, pattern: str) -> list[str]:
@@ -56,10 +62,11 @@ class Pass:
             self._explainer = Explainer(self._requests, bench)
             self._wanted = _union([*map(_tensors_wanted, self._requests), self._explainer.wanted])
             self._diagnosis = bench.diagnose(self._wanted)
-            self._check_reductions(bench)
+            caveats = self._check_reductions(bench)
             self._check_labels()
             self._mention_attention()
-            findings = self._diagnosis.findings | self._explainer.fit(self._diagnosis, bench)
+            self._mention_logits()
+            findings = self._diagnosis.findings | self._explainer.fit(self._diagnosis, bench) | caveats
             self._packer = Packer(
                 self._requests, bench.placement, bench.subject.picture, self.samples.labels is not None
             )
@@ -90,7 +97,9 @@ class Pass:
             patterns = [self._defaults[attention]]
         return Request(run, bench.layers.select(patterns), tensors, tuple(map(stored_name, config.attribution)))
 
-    def _check_reductions(self, bench: Bench) -> None:
+    def _check_reductions(self, bench: Bench) -> Findings:
+        """Refuses what cannot be reduced, and warns of what may have padding in it."""
+        caveats: Findings = {}
         for request in (request for request in self._requests if request.form.reduce != "none"):
             names = {layer: name for name, layer in request.layers.items()}
             for key in self._diagnosis.findings:
@@ -101,6 +110,11 @@ class Pass:
                         f"reduce={request.form.reduce} does not fit the {key.name} of {names[key.layer]}, "
                         f"whose shape is ({shape}): {reason}."
                     )
+                unmasked = self._diagnosis.masks and bench.dry.examples[0].mask is None and request.form.reduce != "cls"
+                sized = any(finding.cause in ("nested_tensor", "ragged") for finding in self._diagnosis.findings[key])
+                if layout and layout.axes.index("token") and unmasked and not sized and not self._diagnosis.picture:
+                    caveats[key._replace(variant=str(request.form))] = [_PADDING_COUNTED]
+        return caveats
 
     def _check_labels(self) -> None:
         classes, target = self._diagnosis.classes, self._config.target
@@ -108,6 +122,14 @@ class Pass:
             for index, label in enumerate(self.samples.labels if self.samples.labels is not None else ()):
                 if label is None or not 0 <= label < classes:
                     raise BadLabel(index, label, classes, target)
+
+    def _mention_logits(self) -> None:
+        path = self._diagnosis.readout.logits
+        if path and self._diagnosis.outputs > 1 and path != ".logits":
+            log.warning(
+                "The model returns several tensors; output[%s] is taken as its logits. target= can name a function.",
+                path[1:],
+            )
 
     def _mention_attention(self) -> None:
         if any("attention" in request.tensors or request.methods for request in self._requests):
@@ -136,6 +158,7 @@ class Pass:
             "target_sha256": self.target_digest,
             "supplied": [name for name, value in vars(self._supplied).items() if value is not None],
             "batch_size": self.batch_size,
+            "logits": self._diagnosis.readout.logits,
             "repairs": self._diagnosis.repairs.describe(),
             "lanes": LANES if self._in_lanes else 1,
             **self._tuned,

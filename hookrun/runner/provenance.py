@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import hookrun
-from hookrun.diagnosis.dry import GRADIENT_KINDS
+from hookrun.records import GRADIENT_KINDS
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Outcome
 

@@ -53,7 +53,7 @@ class ModelScene:
         output, batch, predicted = self._run(points, owners, self._engine.half)
         scores = readout.scores(output, batch)
         assert scores is not None
-        chances = scores.softmax(1) if scores.shape[1] > 1 else scores.sigmoid()
+        chances = readout.class_logits(scores).softmax(1)
         return chances.gather(1, readout.classes(scores, batch, predicted)[:, None])[:, 0]
 
     def _run(

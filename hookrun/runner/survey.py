@@ -3,9 +3,8 @@
 from typing import Any
 
 from hookrun.capturing.hooks import find_hooks
-from hookrun.diagnosis.dry import value_key
 from hookrun.patterns import ROOT
-from hookrun.records import Findings
+from hookrun.records import Findings, value_key
 from hookrun.runner.bench import Bench, Supplied
 from hookrun.runner.requests import hook_kinds
 from hookrun.schema import Run
@@ -37,6 +36,9 @@ def survey_layers(run: Run) -> list[dict[str, Any]]:
     for name, layer in names.items():
         own = {key: tallies[key] for key in by_layer[layer] if key in tallies}
         rows = report_rows(0, {name: layer}, by_layer[layer], own, samples=2)
+        if any(row.status != "skipped" and row.tensor.startswith("gradient") for row in rows):
+            # One output that has no gradient, such as an LSTM's cell state, does not count against the others.
+            rows = [row for row in rows if row.cause not in ("unused_output", "not_float")]
         worst = max(rows, key=lambda row: (_STATUSES.index(row.status), len(row.cause)))
         causes = dict.fromkeys(cause for row in (worst, *rows) for cause in row.cause.split(",") if cause)
         survey.append(

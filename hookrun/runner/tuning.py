@@ -12,8 +12,9 @@ from hookrun.attribution import from_captum
 from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.rewrites import Rewrites
 from hookrun.diagnosis import Diagnosis
-from hookrun.diagnosis.dry import GRADIENT_KINDS, difference
+from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError
+from hookrun.records import GRADIENT_KINDS
 from hookrun.runner import machine
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Engine, Outcome

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hookrun.errors import BadInput, did_you_mean
+from hookrun.records import SEQUENCE_AXES
 from hookrun.store.source import Source, decoded
 from hookrun.verdicts import Row
 
@@ -104,9 +105,14 @@ class Array:
             raise self._source.damaged(str(error)) from None
 
     def row(self, index: int) -> Any:
-        """One sample's tensor, cut to the size that `<name>_shape` gives for it, if there is one."""
-        sizes = self._source.find(f"{self.path}_shape")
-        return self[index] if sizes is None else self[(index, *map(slice, sizes[index].tolist()))]
+        """One sample's tensor without its padding, by `<name>_shape` or by the samples' mask."""
+        if (sizes := self._source.find(f"{self.path}_shape")) is not None:
+            return self[(index, *map(slice, sizes[index].tolist()))]
+        values, mask = self[index], self._source.find("/".join([*self.path.split("/")[:2], "samples/mask"]))
+        for axis, name in enumerate(self.axes[1:] if mask is not None else ()):
+            if mask is not None and name.startswith(SEQUENCE_AXES) and values.shape[axis] == mask.shape[1]:
+                values = values.compress(mask[index], axis)
+        return values
 
     def at_input_size(self, index: int, size: Sequence[int] | None = None) -> NDArray[np.float32]:
         """One sample's map, resized bilinearly to the picture that the model saw, or to `size` (height, width)."""

@@ -4,13 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
-from hookrun.records import Key, RunRecord
+from hookrun.records import Key, RunRecord, value_kind
 from hookrun.schema import TENSORS
 from hookrun.store.layout import ArrayLayout, PassLayout
 from hookrun.verdicts import Row, count_calls, report_rows, site_name
-
-# A gradient's bare name leads to the path that its tensor's does.
-_GRADIENT_OF = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
 
 
 class Part(NamedTuple):
@@ -76,11 +73,11 @@ def by_site(keys: Iterable[Key]) -> dict[tuple[str, str, int], list[Key]]:
 
 
 def _bare_names(stored: list[Key], known: list[Key]) -> dict[str, Key]:
-    """`activation` for `activation.0`, unless that first path was skipped."""
+    """`activation` for `activation.0`, unless that was skipped. A gradient's bare name follows its tensor's."""
     by_name = {key.name: key for key in stored}
     links = {}
     for kind in dict.fromkeys(key.kind for key in stored if key.kind not in by_name):
-        path = _first_path(_GRADIENT_OF.get(kind, kind), stored, known) or _first_path(kind, stored, known)
+        path = _first_path(value_kind(kind), stored, known) or _first_path(kind, stored, known)
         if kind + path in by_name:
             links[kind] = by_name[kind + path]
     return links
