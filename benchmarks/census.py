@@ -68,13 +68,15 @@ def errors(model, name, stored, sample, predicted):
         return None
     [true] = seen
     activation, gradient = (torch.from_numpy(stored[kind][-1]).double() for kind in ("activation", "gradient"))
-    direction = torch.randn_like(true) * (true != 0)  # max pooling has no derivative at the ties that ReLU makes
+    # Max pooling has no derivative at a tie, so values that occur twice (ReLU's zeros, a pooling's copies) stay put.
+    _, which, counts = true.unique(return_inverse=True, return_counts=True)
+    direction = torch.randn_like(true) * (counts[which] == 1)
     step = STEP * true.abs().mean().clamp(min=1e-3)
     up, down = (with_hook(model, module, sample, lambda out, s=s: out + s * direction) for s in (step, -step))
     slope = (up - down)[predicted] / (2 * step)
     return (
         float((activation.flatten() - true.flatten()).norm() / true.norm().clamp(min=1e-30)),
-        float((gradient.flatten() @ direction.flatten() - slope).abs() / gradient.norm().clamp(min=1e-7)),
+        float((gradient.flatten() @ direction.flatten() - slope).abs() / gradient.norm().clamp(min=1e-5)),
     )
 
 

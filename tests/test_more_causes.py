@@ -320,3 +320,22 @@ def learnt_queries(m, h):
 def test_rows_that_look_alike_do_not_hide_their_order(record, flow):
     x = torch.cat([torch.zeros(7, 3, 8, 8), inputs()])
     assert_true(record(net(flow)(), x, layers=["layer"]), net(flow), x)
+
+
+@pytest.mark.parametrize("tokens_after", [False, True])
+@pytest.mark.parametrize("before", ["plain", "tokens", "channels_last"])
+def test_batch_norm_beside_tokens_in_a_batch_of_one(record, before, tokens_after):
+    def flow(m, h):
+        grid = m.layer(h).transpose(1, 2).reshape(-1, 6, 2, 2)
+        if before != "tokens":
+            grid = grid.clone(memory_format=torch.contiguous_format if before == "plain" else torch.channels_last)
+        grid = m.norm(grid)
+        return m.mix(grid.flatten(2).transpose(1, 2)) if tokens_after else grid.contiguous()
+
+    def norm():
+        module = nn.BatchNorm2d(6)
+        module.weight.data = torch.arange(1.0, 7.0) / 4
+        return module
+
+    build = net(flow, norm=norm, mix=linear)
+    assert_true(record(build(), inputs(3), layers=["layer"], batch_size=1), build, inputs(3))

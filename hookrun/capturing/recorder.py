@@ -18,6 +18,7 @@ from hookrun.capturing.modes import Function, SeeThroughMode, named_arguments
 from hookrun.capturing.probes import Opened, Probe, Value, open_leaf, zero_like
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.state import patched
+from hookrun.capturing.strides import guard_batch_norms
 from hookrun.records import Key
 from hookrun.sites import Layers
 
@@ -64,9 +65,12 @@ class Recorder:
         """The model's output, or None if the pass was stopped early. The modes `beneath` see each call after ours."""
         with self.attached(*beneath):
             try:
-                return self.layers.entry(*batch.args, **batch.kwargs)
+                output = self.layers.entry(*batch.args, **batch.kwargs)
             except _Done:
                 return None
+        if len(batch) == 1:
+            guard_batch_norms(trees.tensors(output))
+        return output
 
     def gradients(self, total: Tensor, keep_graph: bool = False) -> dict[Key, Value]:
         """The gradient of `total` at each probe that it depends on."""
