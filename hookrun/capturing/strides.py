@@ -1,7 +1,7 @@
 """A guard against a wrong gradient in torch itself, seen in 2.11 and 2.14.
 
-In a batch of one, a tensor reshaped from tokens is channels-last in memory without being taken for it. If only one of batch
-norm's input and gradient is such a tensor, its backward pass on the CPU reads that one in the wrong order.
+In a batch of one, a tensor reshaped from tokens is channels-last in memory without being taken for it. If only one
+of batch norm's input and gradient is such a tensor, its backward pass on the CPU reads that one in the wrong order.
 """
 
 from collections.abc import Iterable

@@ -29,7 +29,10 @@ log = logging.getLogger("hookrun")
 _CONFIGURABLE: dict[str, Any] = {"smoothgrad": smoothgrad, "integrated_gradients": integrated_gradients}
 _CAVEATS = ("samples_coupled", "random", "foreign_hook", "detached", "no_grad", "output_moved")
 _NO_POSITIONS = Finding(
-    "no_positions", "The layer has no grid or sequence to lay a map on.", "Let hookrun choose the layer, or name its axes.", True
+    "no_positions",
+    "The layer has no grid or sequence to lay a map on.",
+    "Let hookrun choose the layer, or name its axes.",
+    True,
 )
 
 
