@@ -53,6 +53,13 @@ def did_you_mean(typed: str, known: Iterable[str], count: int = 3) -> str:
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
 
 
+def some(names: Iterable[object], most: int = 4) -> str:
+    """The first few names, and how many more there are."""
+    distinct = list(dict.fromkeys(map(str, names)))
+    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
+
+
 def explain(error: BaseException) -> str:
     """An exception from other people's code on one line, with the user's own file and line where there is one."""
     frames = [

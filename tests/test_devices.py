@@ -79,7 +79,7 @@ def test_cuda_switches_are_set_and_put_back(tf32):
     ],
 )
 def test_a_containers_cpu_limit(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(machine, "_visible_cores", lambda: 64)
+    monkeypatch.setattr(machine, "visible_cores", lambda: 64)
     monkeypatch.setattr(machine, "_share", (0, 1))
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():

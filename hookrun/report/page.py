@@ -12,12 +12,12 @@ import jinja2
 from markupsafe import Markup
 
 import hookrun
-from hookrun.errors import BadInput, RunFailed
+from hookrun.errors import BadInput, RunFailed, some
 from hookrun.report.depth import sizes_by_depth
 from hookrun.report.figures import facts, metric_table
 from hookrun.report.gallery import sample_count
 from hookrun.report.summary import by_cause, outcome, run_labels
-from hookrun.report.text import count, printable_lines, some
+from hookrun.report.text import count, printable_lines
 from hookrun.report.viewer import viewer_data
 from hookrun.store import Results
 

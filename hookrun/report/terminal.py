@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from hookrun.errors import some
 from hookrun.report.summary import Group, by_cause, outcome, run_labels
-from hookrun.report.text import count, printable, some, table, wrap
+from hookrun.report.text import count, printable, table, wrap
 from hookrun.store import Array, Results, RunResults
 from hookrun.verdicts import Row
 

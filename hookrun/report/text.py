@@ -35,13 +35,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def some(names: Iterable[object], most: int = 4) -> str:
-    """The first few names, and how many more there are."""
-    distinct = list(dict.fromkeys(map(str, names)))
-    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
-    return ", ".join(distinct[:most]) + more
-
-
 def table(header: Sequence[str], body: Iterable[Sequence[object]]) -> Iterator[str]:
     """Aligned columns. A cell too wide for its column pushes the rest of its row to the next line."""
     rows = [list(header), *([printable(cell) for cell in row] for row in body)]

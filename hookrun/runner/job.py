@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from hookrun.errors import BadInput, HookrunError, RunFailed
+from hookrun.errors import BadInput, HookrunError, RunFailed, some
 from hookrun.runner.claiming import WHOLE_JOB, claim, refuse_rivals, shard_role
 from hookrun.runner.machine import share_machine
 from hookrun.runner.passes import Supplied
@@ -287,5 +287,4 @@ class _Job:
 
 
 def _list(ids: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, ids[:3])) + (f" and {len(ids) - 3:,} more" if ids[3:] else "")
-    return f"The sample{'s' * (len(ids) > 1)} {shown}"
+    return f"The sample{'s' * (len(ids) > 1)} {some(map(repr, ids), 3)}"

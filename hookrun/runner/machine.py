@@ -21,7 +21,7 @@ def tune_process() -> None:
         _importing = True
         gc.disable()  # the imports make a million objects that all stay, and collecting would visit them many times
         atexit.register(gc.freeze)  # as would the interpreter's exit
-        if usable_cores() < _visible_cores():
+        if usable_cores() < visible_cores():
             os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt:
@@ -54,10 +54,10 @@ def slot() -> int:
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores that this process may use, by its affinity, its container's quota and its share."""
-    return max(1, min(_visible_cores(), _quota(cgroup) or sys.maxsize) // _share[1])
+    return max(1, min(visible_cores(), _quota(cgroup) or sys.maxsize) // _share[1])
 
 
-def _visible_cores() -> int:
+def visible_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.errors import BadInput
+from hookrun.errors import BadInput, some
 from hookrun.records import Key, RunRecord
 from hookrun.runner.bench import Supplied
 from hookrun.runner.passes import Pass
@@ -57,7 +57,7 @@ def _damage(results: Results) -> Iterator[str]:
     for dataset, row in results.damaged_rows():
         damaged.setdefault(dataset, []).append(row)
     for dataset, rows in damaged.items():
-        yield f"The file was changed or damaged: {dataset} fails its checksum in row {_some(rows)}."
+        yield f"The file was changed or damaged: {dataset} fails its checksum in row {some(rows, 3)}."
 
 
 def _as_it_ran(run: Run, stored: RunResults, trust: bool) -> Run:
@@ -159,7 +159,7 @@ class _Comparison:
         if len(samples) != (count := len(self._ids) + len(self._stored.unreadable)):
             found.append(f"The data differs: it has {len(samples):,} samples, and had {count:,}.")
         if changed:
-            names = _some([repr(self._ids[row]) for row in sorted(changed)])
+            names = some((repr(self._ids[row]) for row in sorted(changed)), 3)
             found.append(f"The data differs: the sample {names} was changed, moved or removed.")
         return changed, found
 
@@ -188,7 +188,7 @@ class _Comparison:
                     if np.inf in off.values()
                     else f"is off by {max(off.values()):.2g} of its norm"
                 )
-                yield f"{label} {size}, in row {_some(list(off))}."
+                yield f"{label} {size}, in row {some(off, 3)}."
 
     def _counterparts(self, key: Key) -> Iterator[tuple[str, Array | None]]:
         """Where each run keeps this array. None where it should, and does not."""
@@ -245,7 +245,3 @@ def _gap(ours: NDArray[Any], stored: NDArray[Any]) -> tuple[float, float]:
         return np.inf, 1.0
     ours, stored = (np.nan_to_num(row, posinf=0, neginf=0) for row in (ours, stored))
     return float(np.linalg.norm(ours - stored)), float(max(np.linalg.norm(ours), np.linalg.norm(stored)))
-
-
-def _some(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items[:3])) + (f" and {len(items) - 3:,} more" if items[3:] else "")

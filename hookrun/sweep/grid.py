@@ -54,7 +54,11 @@ class Grid:
             return runs
         [position] = [place for place, argument in enumerate(self._arguments) if argument.glob]
         argument, points = self._arguments[position], list(self._points())
-        matches = [_matching_layers(run.config, argument) for run in runs]
+        # Matching builds the model, so it is done once for all the runs that have that model.
+        keys = [repr((run.config.model, run.config.layers)) for run in runs]
+        configs = {key: run.config for key, run in zip(keys, runs, strict=True)}
+        found = {key: _matching_layers(config, argument) for key, config in configs.items()}
+        matches = [found[key] for key in keys]
         _check_count(sum(map(len, matches)))
         # The glob varies where it was typed: slower than the sweeps after it.
         inner = math.prod(len(later.settings) for later in self._arguments[position + 1 :])

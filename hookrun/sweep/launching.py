@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from hookrun.config.keys import escape
 from hookrun.config.sources import hydra_globals
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
+from hookrun.runner.machine import visible_cores
 from hookrun.schema import Run
 
 _NO_LOGGING = {"version": 1, "root": None}
@@ -33,16 +33,12 @@ def launch_job(runs: Sequence[Run], config: DictConfig, command: str) -> Path | 
     shards = runs[0].config.shards
     if kind == "JoblibLauncher":
         # More workers than shards would only start, and hold memory, for nothing.
-        wanted = launcher.n_jobs if launcher.n_jobs > 0 else _cores() + 1 + launcher.n_jobs
+        wanted = launcher.n_jobs if launcher.n_jobs > 0 else visible_cores() + 1 + launcher.n_jobs
         launcher.n_jobs = parallel = max(1, min(wanted, shards if shards > 1 else len(runs)))
     else:
         parallel = shards if kind == "LocalLauncher" else 1
     launch = partial(_launch, config, Path(f"{runs[0].config.output}.logs"))
     return run_job(runs, command=command, launch=launch, parallel_here=parallel)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _launch(config: DictConfig, logs: Path, tasks: list[Callable[[], None]]) -> None:
