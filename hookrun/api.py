@@ -38,10 +38,8 @@ def run(model: Any = None, dataset: Any = None, **keys: Any) -> Results:
     results = open_results(path)
     if request.config.strict and (skipped := [row for row in results.rows if row.fails_strict]):
         results.close()
-        first = skipped[0]
         raise SkippedUnderStrict(
-            f"strict=True, and {path} lacks {len(skipped)} of the tensors asked for. "
-            f"The first is the {first.tensor} of {first.layer} ({first.cause}): {first.detail} Fix: {first.fix}"
+            f"strict=True, and {path} lacks {len(skipped)} of the tensors asked for. {skipped[0].why_skipped}"
         )
     return results
 

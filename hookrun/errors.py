@@ -1,10 +1,8 @@
 """What users are told when hookrun cannot go on."""
 
-import difflib
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterable
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent) + os.sep
@@ -45,19 +43,6 @@ class SkippedUnderStrict(HookrunError):
     """The file was written, but `strict=true` and a tensor was skipped."""
 
     exit_status = 3
-
-
-def did_you_mean(typed: str, known: Iterable[str], count: int = 3) -> str:
-    """A sentence, with a leading space, that offers the nearest spellings. Empty if none is near."""
-    nearest = difflib.get_close_matches(typed, list(known), count)
-    return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
-
-
-def some(names: Iterable[object], most: int = 4) -> str:
-    """The first few names, and how many more there are."""
-    distinct = list(dict.fromkeys(map(str, names)))
-    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
-    return ", ".join(distinct[:most]) + more
 
 
 def explain(error: BaseException) -> str:

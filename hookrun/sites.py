@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean
 from hookrun.patterns import ROOT, match_names
 
 

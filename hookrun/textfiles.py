@@ -1,12 +1,12 @@
 """Text files, read as people save them."""
 
 import codecs
-import logging
 import os
 import re
 from pathlib import Path
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean, log
 
 MAX_BYTES = 256 * 2**20
 MAX_LINE_LENGTH = 1_000_000
@@ -101,7 +101,7 @@ def _decode(data: bytes, path: object) -> str:
         text = data.decode("cp1252")
     except UnicodeDecodeError:
         raise BadInput(f"{path}, line {line} is neither UTF-8 nor Windows-1252. Save the file as UTF-8.") from None
-    logging.getLogger("hookrun").warning("%s is not UTF-8 (line %d), so it is read as Windows-1252.", path, line)
+    log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252.", path, line)
     return text
 
 

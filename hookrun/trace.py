@@ -11,7 +11,7 @@ from hookrun.capturing.probes import Value
 from hookrun.capturing.recorder import Recorder
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.gradients import UNUSED
-from hookrun.errors import did_you_mean
+from hookrun.messages import did_you_mean
 from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 from hookrun.store import NotStored
 from hookrun.verdicts import Row, Tally, count_calls, report_rows, site_name
@@ -89,11 +89,11 @@ class LayerTrace(Mapping[str, Tensor]):
         return len(self._tensors)
 
     def __getitem__(self, name: str) -> Tensor:
-        row = next((row for row in self._rows if name in (row.tensor, row.tensor.partition(".")[0])), None)
+        row = next((row for row in self._rows if name in (row.tensor, row.kind)), None)
         if row is None:
             raise NotStored(f"{name} was not asked for; this layer has {', '.join(row.tensor for row in self._rows)}.")
         if row.status == "skipped":
-            raise NotStored(f"The {row.tensor} of {row.layer} was skipped ({row.cause}): {row.detail} Fix: {row.fix}")
+            raise NotStored(row.why_skipped)
         return self._tensors[row.tensor]
 
     def __getattr__(self, name: str) -> Tensor:

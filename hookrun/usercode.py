@@ -11,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hookrun.errors import BadInput, HookrunError, did_you_mean, explain
+from hookrun.errors import BadInput, HookrunError, explain
+from hookrun.messages import did_you_mean
 from hookrun.textfiles import existing_path
 
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}  # by content too, so a file edited in a notebook is read again

@@ -26,6 +26,16 @@ class Row(NamedTuple):
     fix: str
 
     @property
+    def kind(self) -> str:
+        """`gradient` for `gradient.1.0`."""
+        return self.tensor.partition(".")[0]
+
+    @property
+    def why_skipped(self) -> str:
+        what = f"{self.tensor} of {self.layer}" if self.layer else self.tensor
+        return f"The {what} was skipped ({self.cause}). {self.detail} Fix: {self.fix or 'none known.'}"
+
+    @property
     def fails_strict(self) -> bool:
         return self.status == "skipped" and "unused_output" not in self.cause.split(",")
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from hookrun.attribution.inputs import Scene
-from hookrun.errors import BadInput, HookrunError, did_you_mean, explain
+from hookrun.errors import BadInput, HookrunError, explain
+from hookrun.messages import did_you_mean
 
 PREFIX = "captum."
 _CONSTRUCTOR_OPTIONS = ("multiply_by_inputs", "eps")

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from hookrun.cli.arguments import parse_arguments
 from hookrun.errors import HookrunError, explain
+from hookrun.messages import log
 from hookrun.report.text import printable_lines
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -53,8 +54,7 @@ def _dispatch(argv: list[str]) -> int:
         return {"show": viewing.show, "report": viewing.report}[arguments.command](arguments)
     from hookrun.cli import running
 
-    commands = {"run": running.run, "layers": running.layers, "hooks": running.hooks, "verify": running.verify}
-    return commands[arguments.command](arguments)
+    return {"run": running.run, "verify": running.verify}.get(arguments.command, running.survey)(arguments)
 
 
 def _fail(message: str, status: int) -> int:
@@ -63,23 +63,31 @@ def _fail(message: str, status: int) -> int:
 
 
 class _Notices(logging.Handler):
+    """Says each thing once, though every pass of a sweep may have it to say."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        level = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(printable_lines(level + record.getMessage()), file=sys.stderr)  # steps around a progress bar
+        notice = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if notice not in self._said:
+            self._said.add(notice)
+            tqdm.write(printable_lines(notice), file=sys.stderr)  # steps around a progress bar
 
 
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("hookrun"), _Notices()
-    level, propagate = logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    handler = _Notices()
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate

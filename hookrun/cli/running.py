@@ -14,7 +14,9 @@ from hookrun.config.composer import Composer
 from hookrun.config.printing import config_text, print_info
 from hookrun.config.sources import find_root_config
 from hookrun.errors import SkippedUnderStrict
-from hookrun.report.text import count, printable, printable_lines, wrap
+from hookrun.messages import count
+from hookrun.report.text import printable, printable_lines, wrap
+from hookrun.runner.machine import tune_process
 from hookrun.schema import Run
 from hookrun.sweep import Grid, launch_job
 
@@ -29,7 +31,7 @@ def run(arguments: Namespace) -> int:
     if arguments.cfg:
         print(printable_lines(config_text(runs, grid.hydra_config(), arguments.cfg, arguments.package)), end="")
         return 0
-    _tune_process()
+    tune_process()
     with _chatter_to_stderr():
         runs = grid.with_globs_expanded(runs)
         path = launch_job(runs, grid.hydra_config(), _resuming_command(arguments.argv, runs[0]))
@@ -48,25 +50,17 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def layers(arguments: Namespace) -> int:
-    run = _single_run(arguments)
-    from hookrun.report.terminal import layers_lines
-    from hookrun.runner.survey import survey_layers
+def survey(arguments: Namespace) -> int:
+    """`hookrun layers` and `hookrun hooks`."""
+    [run] = Grid(_composer(arguments), arguments.overrides, multirun=False, can_sweep=False).unexpanded_runs()
+    tune_process()
+    from hookrun.report.terminal import hooks_lines, layers_lines
+    from hookrun.runner.survey import survey_hooks, survey_layers
 
+    look, as_lines = (survey_layers, layers_lines) if arguments.command == "layers" else (survey_hooks, hooks_lines)
     with _chatter_to_stderr():
-        found = survey_layers(run)
-    print(json.dumps(found, indent=2) if arguments.json else "\n".join(layers_lines(found)))
-    return 0
-
-
-def hooks(arguments: Namespace) -> int:
-    run = _single_run(arguments)
-    from hookrun.report.terminal import hooks_lines
-    from hookrun.runner.survey import survey_hooks
-
-    with _chatter_to_stderr():
-        found = survey_hooks(run)
-    print(json.dumps(found, indent=2) if arguments.json else "\n".join(hooks_lines(found)))
+        found = look(run)
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(as_lines(found)))
     return 0
 
 
@@ -77,7 +71,7 @@ def verify(arguments: Namespace) -> int:
     with open_results(arguments.file) as results:
         compose(results.runs[0].config)  # a wrong file or key is refused before torch loads
         path = results.path
-    _tune_process()
+    tune_process()
     from hookrun.runner.verify import verify as verify_file
 
     with _chatter_to_stderr():
@@ -91,19 +85,6 @@ def verify(arguments: Namespace) -> int:
 
 def _composer(arguments: Namespace) -> Composer:
     return Composer(find_root_config(arguments.config_name, arguments.folders), arguments.folders)
-
-
-def _single_run(arguments: Namespace) -> Run:
-    grid = Grid(_composer(arguments), arguments.overrides, multirun=False, can_sweep=False)
-    [run] = grid.unexpanded_runs()
-    _tune_process()
-    return run
-
-
-def _tune_process() -> None:
-    from hookrun.runner.machine import tune_process
-
-    tune_process()
 
 
 def _chatter_to_stderr() -> redirect_stdout[TextIO]:

@@ -1,6 +1,5 @@
 """Composes configs with Hydra: once for each choice of groups, however many runs share it."""
 
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -21,10 +20,10 @@ from hookrun.config.overrides import Setting, quote
 from hookrun.config.sources import PRIMARY, config_loader, hydra_globals
 from hookrun.config.validation import validate
 from hookrun.config.yamltext import dump_yaml
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean, log
 from hookrun.schema import Run
 
-_log = logging.getLogger("hookrun")
 _LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 
 
@@ -67,17 +66,17 @@ class Composer:
         config.output = config.output or self._output(settings, sweeping)
         return Run(index, tuple(setting.text for setting in settings), config, dump_yaml(portable))
 
-    def _for_hydra(self, setting: Setting) -> bool:
+    def _is_for_hydra(self, setting: Setting) -> bool:
         is_choice = self.is_group(setting.key) and not isinstance(setting.value, dict)
         return is_choice or setting.key.startswith(("hydra.", "hydra/"))
 
     def hydra_arguments(self, settings: Sequence[Setting]) -> tuple[ConfigLoaderImpl, tuple[str, ...]]:
         """A loader, and the overrides that it takes: the choices of groups, and Hydra's own keys."""
-        chosen = [setting.key for setting in settings if self._for_hydra(setting)]
+        chosen = [setting.key for setting in settings if self._is_for_hydra(setting)]
         return config_loader(self._root, self._folders, chosen), self._hydra_overrides(settings)
 
     def _hydra_overrides(self, settings: Sequence[Setting]) -> tuple[str, ...]:
-        return tuple(_for_hydra(setting) for setting in settings if self._for_hydra(setting))
+        return tuple(_in_hydras_grammar(setting) for setting in settings if self._is_for_hydra(setting))
 
     def _compose(self, settings: Sequence[Setting]) -> tuple[DictConfig, Values]:
         overrides = self._hydra_overrides(settings)
@@ -116,7 +115,7 @@ class Composer:
     def _values(self, settings: Sequence[Setting]) -> Values:
         values: Values = keys.map_text(self._compose(settings)[1], str)
         for setting in settings:
-            if self._for_hydra(setting):
+            if self._is_for_hydra(setting):
                 continue
             if setting.prefix == "~":
                 if not keys.remove(values, setting.key):
@@ -138,7 +137,7 @@ class Composer:
         added = {re.split(r"[./]", setting.key)[0] for setting in settings if setting.prefix.startswith("+")}
         for key in sorted((unknown & added) - read - self._unread):
             self._unread.add(key)
-            _log.warning("Nothing reads +%s.%s", key, did_you_mean(key, keys.defaults(), 1))
+            log.warning("Nothing reads +%s.%s", key, did_you_mean(key, keys.defaults(), 1))
         return unknown & (read | added)
 
     def _resolve(self, values: Values, composed: DictConfig) -> Values:
@@ -171,7 +170,7 @@ class Composer:
         return self._default_output
 
 
-def _for_hydra(setting: Setting) -> str:
+def _in_hydras_grammar(setting: Setting) -> str:
     if setting.key.startswith("hydra.") or setting.prefix == "~":
         return setting.text
     built_in = setting.key in keys.GROUPS or setting.key.startswith("hydra/")

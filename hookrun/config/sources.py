@@ -22,7 +22,8 @@ from omegaconf import DictConfig, OmegaConf
 from hookrun.config.keys import GROUPS, Values, defaults
 from hookrun.config.userconfig import normalise
 from hookrun.config.yamltext import MAX_BYTES, parse_yaml
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean
 from hookrun.textfiles import read_text
 
 PRIMARY = "_hookrun_"  # includes the two below, so that either may be called `config`

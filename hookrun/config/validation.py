@@ -8,7 +8,8 @@ from typing import Any
 from hookrun.config import checks
 from hookrun.config.checks import Check, Wrong, either, flag, list_of, one_of, one_or_list, whole
 from hookrun.config.keys import GROUPS, Values
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean
 from hookrun.schema import TENSORS, Config
 
 METHODS = (

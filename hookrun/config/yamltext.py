@@ -1,6 +1,5 @@
 """YAML in and out: bounded, and with names read as they were typed."""
 
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +9,7 @@ from omegaconf._utils import get_yaml_loader
 
 from hookrun.config.keys import GROUPS, TEXT, Values, escape, map_text
 from hookrun.errors import BadInput
+from hookrun.messages import log
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -30,7 +30,7 @@ def parse_yaml(text: str, name: str, package: str = "") -> Values:
         loader = get_yaml_loader()(text)
         root = loader.get_single_node()
         if root is None:
-            logging.getLogger("hookrun").warning("%s is empty, so it changes nothing.", name)
+            log.warning("%s is empty, so it changes nothing.", name)
             return {}
         for count, (key, node, depth) in enumerate(_walk(root, package, 0)):
             if depth > MAX_DEPTH:

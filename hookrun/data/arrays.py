@@ -1,6 +1,5 @@
 """Arrays whose first axis is the sample. They go to the model as they are."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,10 +15,9 @@ from hookrun.data.labels import clean, given_classes, number_labels
 from hookrun.data.routing import Call, Router, is_numeric
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.errors import BadInput, UnreadableSample
+from hookrun.messages import log
 from hookrun.schema import Config
 from hookrun.subject import Subject
-
-log = logging.getLogger("hookrun")
 
 _KEYS = ("input_column", "label_column", "classes")
 _CLASS_LISTS = ("classes", "classnames", "labelnames")

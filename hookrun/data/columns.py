@@ -1,10 +1,10 @@
 """The usual names of columns and keys, the most usual first."""
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean, log, some
 
 PATHS = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagefilename", "imagename"),
@@ -38,13 +38,10 @@ def find(names: Iterable[str], usual: Sequence[str], chosen: str | None, key: st
         raise BadInput(f"{key}: {source} has no {chosen!r}.{did_you_mean(chosen, names)} It has {listed(names)}.")
     if len(found) > 1 and simplify(found[0]) == simplify(found[1]):
         raise BadInput(f"{source} has both {found[0]!r} and {found[1]!r}. Rename one, or choose with {key}=.")
-    if len(found) > 1 and key:
-        logging.getLogger("hookrun").warning(
-            "%s: using %r, not %s. %s= chooses.", source, found[0], listed(found[1:]), key
-        )
+    if len(found) > 1:
+        log.warning("%s: using %r, not %s. %s= chooses.", source, found[0], listed(found[1:]), key)
     return found[0] if found else None
 
 
 def listed(names: Iterable[str]) -> str:
-    shown = [repr(name[:40]) for name in names if name]
-    return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "")
+    return some((repr(name[:40]) for name in names if name), 12)

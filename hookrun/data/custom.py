@@ -1,6 +1,5 @@
 """The user's own Dataset or DataLoader: made by a factory, or handed over from Python."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any
@@ -18,12 +17,11 @@ from hookrun.data.labels import clean, given_classes, number_names, whole_number
 from hookrun.data.routing import Call, is_numeric
 from hookrun.data.samples import Samples, check_keys
 from hookrun.errors import BadInput, UnreadableSample, explain
+from hookrun.messages import log
 from hookrun.schema import Config
 from hookrun.seeding import sample_seed, seeded
 from hookrun.subject import Subject
 from hookrun.usercode import blame, load_function, source_digest
-
-log = logging.getLogger("hookrun")
 
 _KEYS = ("input_column", "label_column", "classes")
 _TRIES = 16  # unreadable items to look past for one that shows what the dataset holds

@@ -1,6 +1,5 @@
 """The pictures under a folder."""
 
-import logging
 import os
 import unicodedata
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from hookrun.data.picturefiles import PictureFiles
 from hookrun.data.pictures import SUFFIXES
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.errors import BadInput
+from hookrun.messages import log
 from hookrun.schema import Config
 from hookrun.subject import Subject
 
@@ -60,7 +60,7 @@ def _classes(config: Config, ids: list[str], paths: list[str]) -> tuple[list[int
         folders = [unicodedata.normalize("NFC", name.partition("/")[0]) for name in ids]
         return number_names(folders, classes, paths.__getitem__)
     if len(loose) < len(ids):
-        logging.getLogger("hookrun").warning(
+        log.warning(
             "%r is in no subfolder, so the subfolders are not taken for classes and there are no labels.", loose[0]
         )
     return None, classes

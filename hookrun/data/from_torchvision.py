@@ -10,7 +10,8 @@ from torchvision import datasets
 
 from hookrun.data.custom import Items
 from hookrun.data.samples import Samples, check_keys
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean
 from hookrun.schema import Config
 from hookrun.seeding import seeded
 from hookrun.subject import Subject

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean
 from hookrun.schema import DatasetConfig
 from hookrun.textfiles import existing_path, read_lines
 

@@ -1,6 +1,5 @@
 """A table of picture paths or of texts, with or without labels."""
 
-import logging
 import os
 import unicodedata
 from pathlib import Path
@@ -14,11 +13,10 @@ from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.data.tables import Table, read_table
 from hookrun.data.text import Texts
 from hookrun.errors import BadInput
+from hookrun.messages import log
 from hookrun.schema import Config
 from hookrun.subject import Subject
 from hookrun.textfiles import existing_path
-
-log = logging.getLogger("hookrun")
 
 
 def open_manifest(config: Config, subject: Subject) -> Samples:

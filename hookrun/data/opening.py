@@ -1,17 +1,15 @@
 """From a config to `Samples`, through the function that `dataset._target_` names."""
 
-import logging
 import pkgutil
 from typing import Any
 
 from hookrun.data import auto
 from hookrun.data.samples import Samples
 from hookrun.errors import BadInput
+from hookrun.messages import log
 from hookrun.schema import Config
 from hookrun.subject import Subject
 from hookrun.usercode import blame
-
-log = logging.getLogger("hookrun")
 
 
 def open_samples(config: Config, subject: Subject, supplied: Any = None) -> Samples:

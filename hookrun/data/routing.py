@@ -1,7 +1,6 @@
 """Which parts of a dataset's item go to `forward()`, told from its signature."""
 
 import inspect
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from hookrun.data import columns
 from hookrun.errors import BadInput
+from hookrun.messages import log
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _WHOLE_ITEM_NAMES = ("batch", "sample", "item", "inputs", "data", "features")
@@ -84,7 +84,7 @@ class Router:
         in_doubt = taken < len(item) and not _is_scalar(item[taken]) and self._has_room(taken, item[taken])
         if (taken > certain or in_doubt) and not self._has_warned:
             self._has_warned = True
-            logging.getLogger("hookrun").warning(
+            log.warning(
                 "Of each sample's %d parts, the first %d go to %s.forward. Yield dicts to say otherwise.",
                 len(item),
                 taken,

@@ -1,6 +1,5 @@
 """Texts: the lines of a file, or a column of a table."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from hookrun.batch import Sample
 from hookrun.data.digests import content_digest
 from hookrun.data.routing import Call
 from hookrun.data.samples import Samples, check_keys, dataset_path
+from hookrun.messages import log
 from hookrun.schema import Config
 from hookrun.subject import Subject
 from hookrun.textfiles import read_lines
@@ -38,9 +38,7 @@ class Texts(Samples):
         self._texts, self._places = texts, places
         for text, place in zip(texts[: len(self)], places, strict=False):
             if unseen := _UNSEEN.search(text):
-                logging.getLogger("hookrun").warning(
-                    "%s has a %a that is hard to see. It goes to the tokenizer as it is.", place, unseen[0]
-                )
+                log.warning("%s has a %a that is hard to see. It goes to the tokenizer as it is.", place, unseen[0])
                 break
 
     def where(self, index: int) -> str:

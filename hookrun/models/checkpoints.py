@@ -1,6 +1,5 @@
 """Weights from a file: found under the usual wrappers and prefixes, and loaded whole or not at all."""
 
-import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,10 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hookrun.errors import BadInput
+from hookrun.messages import log, some
 from hookrun.tensorfiles import load_tensor_file
 from hookrun.textfiles import existing_path
-
-log = logging.getLogger("hookrun")
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged)(?![a-z])", re.IGNORECASE)
@@ -98,7 +96,7 @@ def _faults(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], recompute
         for name in _reshaped(found, wanted)
     ]
     kinds = {"Missing from the file": missing, "Not in the model": unexpected, "Of another shape": reshaped}
-    return [f"{kind} ({len(keys)}): {_some(keys)}" for kind, keys in kinds.items() if keys]
+    return [f"{kind} ({len(keys)}): {some(keys, 5)}" for kind, keys in kinds.items() if keys]
 
 
 def _reshaped(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> list[str]:
@@ -125,9 +123,5 @@ def _choose(fitting: list[_Candidate], path: str) -> _Candidate:
     if len(fitting) > 1:
         log.warning("%s holds weights under %s. Using %r, which is not an average.", path, places, chosen.place)
     elif chosen.beside:
-        log.warning("%s: using the weights under %r, and not %s.", path, chosen.place, _some(chosen.beside))
+        log.warning("%s: using the weights under %r, and not %s.", path, chosen.place, some(chosen.beside))
     return chosen
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:5]) + (", ..." if len(keys) > 5 else "")

@@ -1,12 +1,12 @@
 """The user's own model: made by a factory, or handed over from Python."""
 
 import inspect
-import logging
 from collections.abc import Callable
 
 from torch import nn
 
 from hookrun.errors import BadInput
+from hookrun.messages import log
 from hookrun.models.construction import check_keys, construct, origin
 from hookrun.models.declarations import comes_from, declared_class_token, declared_logits
 from hookrun.models.preprocessing import Recipe, recipe_keys, set_preprocessing
@@ -26,7 +26,7 @@ def build(config: Config) -> Subject:
         if _takes_pretrained(factory):
             kwargs.setdefault("pretrained", model.pretrained)
         elif not model.checkpoint:
-            logging.getLogger("hookrun").warning(
+            log.warning(
                 "model.pretrained has no effect, since %s takes no `pretrained`: the weights are what it makes.", spec
             )
     module = construct(config, spec, lambda: factory(**kwargs))

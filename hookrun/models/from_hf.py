@@ -12,7 +12,8 @@ from typing import Any, cast
 
 import torch
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import count, did_you_mean, some
 from hookrun.models import downloads
 from hookrun.models.checkpoints import Misfit
 from hookrun.models.construction import check_keys, construct, fetch_weights, origin
@@ -174,8 +175,9 @@ def _pretrained(architecture: Any, settings: Any, source: _Source, seed: int) ->
     random = sorted([*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])])
     if random:
         raise BadInput(
-            f"The weights of {source.name} do not fit {type(module).__name__} as configured, and {len(random)} "
-            f"tensor(s) would be random: {', '.join(random[:5])}. Change model.kwargs, or use model.pretrained=false."
+            f"The weights of {source.name} do not fit {type(module).__name__} as configured, and "
+            f"{count(len(random), 'tensor')} would be random: {some(random)}. "
+            "Change model.kwargs, or use model.pretrained=false."
         )
     return cast(torch.nn.Module, module)
 

@@ -1,7 +1,6 @@
 """timm's models."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Mapping
 from importlib import resources
@@ -14,7 +13,8 @@ from timm.data.transforms_factory import create_transform
 from timm.models import get_pretrained_cfg, list_pretrained
 from torch import nn
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean, log
 from hookrun.models import downloads
 from hookrun.models.construction import check_keys, construct, fetch_weights, origin
 from hookrun.models.declarations import declared_class_token
@@ -48,7 +48,7 @@ def build(config: Config) -> Subject:
     describe(subject, config)
     if weights == "pretrained" and subject.class_count not in (None, _settings(module).get("num_classes")):
         subject.provenance["random_head"] = True
-        logging.getLogger("hookrun").warning(
+        log.warning(
             "The pretrained %s has no head for %s classes, so its head is RANDOM. "
             "Load your own with model.checkpoint=.",
             name,

@@ -5,7 +5,8 @@ from typing import Any
 
 from torchvision import models
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean
 from hookrun.models import downloads
 from hookrun.models.construction import check_keys, construct, fetch_weights, origin
 from hookrun.models.declarations import declared_class_token

@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean
 from hookrun.schema import PreprocessConfig
 from hookrun.subject import MAX_PIXELS, Subject
 from hookrun.usercode import blame, load_function

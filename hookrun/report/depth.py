@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hookrun.report.reading import MAX_ROW_BYTES, meanings, real_positions, row_bytes, without_padding
-from hookrun.report.summary import run_labels
+from hookrun.messages import RunLabels
+from hookrun.report.reading import MAX_ROW_BYTES, meanings, row_bytes
 from hookrun.store import RunResults
 
 KINDS = ("activation", "gradient")
@@ -60,22 +60,20 @@ def _series(runs: Sequence[RunResults]) -> list[Series]:
     by_config: dict[str, Series] = {}
     for run in runs:
         by_config.setdefault(re.sub(r"(?m)^layers:.*(\n[ -].*)*", "", run.config), Series()).runs.append(run)
-    labels = run_labels(runs)
+    label = RunLabels(runs)
     for series in by_config.values():
-        first = series.runs[0]
-        shared = [text for text in first.overrides if all(text in run.overrides for run in series.runs)]
-        series.label = " ".join(text for text in shared if text in labels[first.index])
+        series.label = label(*series.runs)
     return list(by_config.values())
 
 
 def _layers(run: RunResults) -> list[str]:
-    return list(dict.fromkeys(row.layer for row in run.rows if row.tensor.partition(".")[0] in KINDS))
+    return list(dict.fromkeys(row.layer for row in run.rows if row.kind in KINDS))
 
 
 def _measure_layer(run: RunResults, layer: str, share: int) -> Iterator[tuple[str, Size]]:
     tensors = run[layer]
     for kind in KINDS:
-        rows = [row for row in run.rows if row.layer == layer and row.tensor.partition(".")[0] == kind]
+        rows = [row for row in run.rows if row.layer == layer and row.kind == kind]
         stored = [row for row in rows if row.tensor in tensors]
         if stored and row_bytes(tensors[stored[0].tensor]) <= MAX_ROW_BYTES:
             with np.errstate(all="ignore"):
@@ -97,7 +95,7 @@ def _measure(run: RunResults, layer: str, name: str, share: int) -> Size:
     alive = np.zeros(1 if units is None else array.shape[units + 1], bool)
     size, squares, values_read = Size(len(chosen)), 0.0, 0
     for sample in chosen.tolist():
-        values = without_padding(np.asarray(array.row(sample), np.float64), axes, real_positions(run, sample))
+        values = np.asarray(array.row(sample), np.float64)
         finite = values[np.isfinite(values)]
         size.not_finite |= finite.size < values.size
         squares, values_read = squares + float(np.square(finite).sum()), values_read + finite.size

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hookrun.report.reading import real_positions
 from hookrun.report.text import printable
 from hookrun.store import RunResults
 
@@ -32,9 +31,7 @@ def _sample(run: RunResults, index: int) -> dict[str, Any]:
     if "image" in run.previews and index < len(run.previews["image"]):
         sample["picture"] = _data_url(run.previews["image"].row(index))
     if "tokens" in run.samples:
-        tokens, real = np.asarray(run.samples["tokens"][index]), real_positions(run, index)
-        kept = tokens[real] if real is not None and real.shape == tokens.shape else tokens
-        sample["tokens"] = [_short(token) for token in kept]
+        sample["tokens"] = [_short(token) for token in run.samples["tokens"].row(index)]
     return sample
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.report.gallery import MOST_SAMPLES
-from hookrun.report.reading import meanings, real_positions, row_bytes, without_padding
+from hookrun.report.reading import meanings, row_bytes
 from hookrun.store import Array, RunResults
 
 Floats = NDArray[np.float32]
@@ -48,10 +48,7 @@ class Drawing:
 
     def render(self) -> dict[str, Any]:
         """For each sample, a map for each head; the first is the mean of the others."""
-        axes, maps = meanings(self.array), []
-        for sample in range(self.samples):
-            values = np.asarray(self.array.row(sample), np.float32)
-            maps.append(self.project(self, without_padding(values, axes, real_positions(self.run, sample))))
+        maps = [self.project(self, np.asarray(self.array.row(sample), np.float32)) for sample in range(self.samples)]
         signed = any((head < 0).any() for heads in maps for head in heads)
         return {"signed": signed, "samples": [[_quantise(head, signed) for head in heads] for heads in maps]}
 

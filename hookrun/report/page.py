@@ -12,12 +12,13 @@ import jinja2
 from markupsafe import Markup
 
 import hookrun
-from hookrun.errors import BadInput, RunFailed, some
+from hookrun.errors import BadInput, RunFailed
+from hookrun.messages import RunLabels, count, some
 from hookrun.report.depth import sizes_by_depth
 from hookrun.report.figures import facts, metric_table
 from hookrun.report.gallery import sample_count
-from hookrun.report.summary import by_cause, outcome, run_labels
-from hookrun.report.text import count, printable_lines
+from hookrun.report.summary import by_cause, outcome
+from hookrun.report.text import printable_lines
 from hookrun.report.viewer import viewer_data
 from hookrun.store import Results
 
@@ -51,7 +52,8 @@ def _is_page(path: Path) -> bool:
 
 
 def render_page(results: Results) -> str:
-    runs, labels = results.runs[:_MOST_RUNS], run_labels(results.runs)
+    runs, label = results.runs[:_MOST_RUNS], RunLabels(results.runs)
+    labels = {run.index: label(run) for run in runs}
     assets = resources.files("hookrun.report") / "assets"
     script = (assets / "page.js").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
@@ -70,7 +72,7 @@ def render_page(results: Results) -> str:
         untrained=[model.get("name") for model in models if model.get("weights") == "random"],
         runs=runs,
         labels=labels,
-        shared=[text for text in runs[0].overrides if all(text in run.overrides for run in results.runs)],
+        shared=label.shared,
         samples={run.index: sample_count(run) for run in runs},
         outcomes=Counter(map(outcome, results.rows)),
         outcomes_by_run={run.index: Counter(map(outcome, run.rows)) for run in runs},

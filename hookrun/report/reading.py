@@ -1,13 +1,9 @@
-"""What the page's parts share in reading a run: the meaning of axes, real positions, and a limit on work."""
+"""What the page's parts share in reading a run: the meaning of axes, and a limit on work."""
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from hookrun.store import Array, RunResults
+from hookrun.store import Array
 
 MAX_ROW_BYTES = 256 << 20
 
@@ -32,17 +28,3 @@ def meanings(array: Array) -> list[str]:
 
 def row_bytes(array: Array) -> int:
     return array.nbytes // max(1, len(array))
-
-
-def real_positions(run: RunResults, sample: int) -> NDArray[np.bool_] | None:
-    """Which of a sample's tokens are not padding, where the run has a mask."""
-    if "mask" not in run.samples or run.samples["mask"].ndim != 2:
-        return None
-    return np.asarray(run.samples["mask"][sample], bool)
-
-
-def without_padding(values: NDArray[Any], axes: list[str], real: NDArray[np.bool_] | None) -> NDArray[Any]:
-    for axis, meaning in enumerate(axes):
-        if real is not None and meaning in ("token", "query", "key") and values.shape[axis] == len(real):
-            values = values.compress(real, axis)
-    return values

@@ -1,9 +1,8 @@
 """The report's rows, gathered by what happened to them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from hookrun.store import RunResults
 from hookrun.verdicts import Row
 
 OUTCOMES = ("skipped", "partial", "warning", "repaired", "fired")
@@ -47,9 +46,3 @@ def by_cause(rows: Iterable[Row]) -> list[Group]:
         groups.setdefault(key, Group(*key)).rows.append(row)
     rank = {name: place for place, name in enumerate(OUTCOMES)}
     return sorted(groups.values(), key=lambda group: (rank.get(group.outcome, -1), -len(group.rows)))
-
-
-def run_labels(runs: Sequence[RunResults]) -> dict[int, str]:
-    """For each run, the overrides that set it apart from the others."""
-    shared = set.intersection(*(set(run.overrides) for run in runs)) if runs else set()
-    return {run.index: " ".join(text for text in run.overrides if text not in shared) for run in runs}

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from hookrun.errors import some
-from hookrun.report.summary import Group, by_cause, outcome, run_labels
-from hookrun.report.text import count, printable, table, wrap
+from hookrun.messages import RunLabels, count, some
+from hookrun.report.summary import Group, by_cause, outcome
+from hookrun.report.text import printable, table, wrap
 from hookrun.store import Array, Results, RunResults
 from hookrun.verdicts import Row
 
@@ -22,7 +22,8 @@ def report_lines(results: Results, *, everything: bool = False) -> Iterator[str]
     """What fired and what did not. A long report is summed up by cause, unless `everything` is asked for."""
     rows, sweep = results.rows, len(results.runs) > 1
     if sweep:
-        labels = list(run_labels(results.runs).items())
+        label = RunLabels(results.runs)
+        labels = [(run.index, label(run)) for run in results.runs]
         yield from table(("run", "overrides"), labels if everything else labels[:_MOST_RUNS])
         if not everything and len(labels) > _MOST_RUNS:
             yield f"... and {count(len(labels) - _MOST_RUNS, 'more run')}"

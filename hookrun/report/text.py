@@ -31,10 +31,6 @@ def wrap(text: object, first: str = "", rest: str | None = None) -> list[str]:
     )  # fmt: skip
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def table(header: Sequence[str], body: Iterable[Sequence[object]]) -> Iterator[str]:
     """Aligned columns. A cell too wide for its column pushes the rest of its row to the next line."""
     rows = [list(header), *([printable(cell) for cell in row] for row in body)]

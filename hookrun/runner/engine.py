@@ -1,6 +1,5 @@
 """The real forward and backward passes, checked against what the dry runs led us to expect."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,12 +19,12 @@ from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.dry import difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
+from hookrun.messages import log
 from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 from hookrun.runner.placement import Placement
 from hookrun.seeding import sample_seed, seeded
 from hookrun.sites import Layers
 
-log = logging.getLogger("hookrun")
 T = TypeVar("T")
 
 _FLOAT16_SCALE = 1024.0  # lifts gradients clear of float16's floor; a power of two, so it rounds nothing

@@ -1,7 +1,6 @@
 """Attribution in a pass: what the methods need recorded, whether they fit the model, and their maps."""
 
 import inspect
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,15 +15,14 @@ from hookrun.attribution.inputs import INPUT_METHODS, ONE_PASS_METHODS, integrat
 from hookrun.axes import Axes, Rows
 from hookrun.capturing.recorder import Wanted
 from hookrun.diagnosis import Diagnosis
-from hookrun.errors import BadInput, HookrunError, RunFailed, did_you_mean, explain
+from hookrun.errors import BadInput, HookrunError, RunFailed, explain
+from hookrun.messages import did_you_mean, log
 from hookrun.patterns import ROOT
 from hookrun.records import Finding, Findings, Key, gradient_key
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Engine, Outcome, is_out_of_memory
 from hookrun.runner.requests import Request
 from hookrun.runner.scene import ModelScene, fresh_weights, token_embedding, with_weights
-
-log = logging.getLogger("hookrun")
 
 _CONFIGURABLE: dict[str, Any] = {"smoothgrad": smoothgrad, "integrated_gradients": integrated_gradients}
 _CAVEATS = ("samples_coupled", "random", "foreign_hook", "detached", "no_grad", "output_moved")

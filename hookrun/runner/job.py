@@ -1,6 +1,5 @@
 """A job: all the runs of one command, taken from wherever they stand to one finished file."""
 
-import logging
 import os
 import re
 import shlex
@@ -10,7 +9,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from hookrun.errors import BadInput, HookrunError, RunFailed, some
+from hookrun.errors import BadInput, HookrunError, RunFailed
+from hookrun.messages import log, some
 from hookrun.runner.claiming import WHOLE_JOB, claim, refuse_rivals, shard_role
 from hookrun.runner.machine import share_machine
 from hookrun.runner.passes import Supplied
@@ -23,8 +23,6 @@ from hookrun.runner.space import check_space, check_writable, disk_error
 from hookrun.schema import Run
 from hookrun.store.merge import merge
 from hookrun.store.work import Work
-
-log = logging.getLogger("hookrun")
 
 _DATED_FOLDER = re.compile(r"(.*\d\d-\d\d-\d\d)(_\d+)?")
 _SCHEDULERS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID")

@@ -1,6 +1,5 @@
 """One pass over the data, for all the runs that can share it."""
 
-import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
@@ -12,6 +11,7 @@ from hookrun.batch import Sample
 from hookrun.capturing.recorder import Wanted
 from hookrun.data import load_samples
 from hookrun.errors import BadInput, RunFailed, UnreadableSample
+from hookrun.messages import log
 from hookrun.models import build_model
 from hookrun.records import Chunk, Finding, Findings, Key, PassRecord, RunRecord
 from hookrun.reductions import REDUCED_KINDS, objection
@@ -31,7 +31,6 @@ from hookrun.usercode import source_digest
 
 __all__ = ["Pass", "Supplied", "group_runs", "layer_names"]
 
-log = logging.getLogger("hookrun")
 
 _PADDING_COUNTED = Finding(
     "padding_counted",

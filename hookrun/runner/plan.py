@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from hookrun.errors import BadInput, HookrunError, RunFailed
+from hookrun.messages import RunLabels, some
 from hookrun.records import PassRecord
 from hookrun.runner.passes import Pass, Supplied, group_runs
 from hookrun.schema import Run
@@ -74,10 +75,8 @@ class Plan:
 
     def name_runs(self, runs: Sequence[Run]) -> str:
         """Such as `Run 2 (seed=1)`, with the overrides that tell these runs from the others."""
-        shared = set.intersection(*(set(run.overrides) for run in self.runs))
-        own = [text for text in runs[0].overrides if text not in shared and all(text in r.overrides for r in runs)]
-        indices = ", ".join(str(run.index) for run in runs[:6]) + ", ..." * (len(runs) > 6)
-        return f"Run{'s' * (len(runs) > 1)} {indices}" + (f" ({' '.join(own)})" if own else "")
+        label = RunLabels(self.runs)(*runs)
+        return f"Run{'s' * (len(runs) > 1)} {some((run.index for run in runs), 6)}" + f" ({label})" * bool(label)
 
 
 def prepare(runs: Sequence[Run], supplied: Supplied, command: str, keep_models: bool) -> Plan:

@@ -23,9 +23,9 @@ class _Lines:
         pass
 
 
-def progress_bar(title: str, total: int, done: int = 0, *, only_if_slow: bool = False) -> "tqdm[Any]":
+def progress_bar(title: str, total: int, *, only_if_slow: bool = False) -> "tqdm[Any]":
     options: dict[str, Any] = {"dynamic_ncols": True, "delay": 1 if only_if_slow else 0}
     if not sys.stderr.isatty():
         delay = _LOG_SECONDS if only_if_slow else 0
         options = {"file": _Lines(), "mininterval": _LOG_SECONDS, "maxinterval": 1e9, "ncols": 80, "delay": delay}
-    return tqdm(desc=title, total=total, initial=done, unit="sample", miniters=1, smoothing=0.05, **options)
+    return tqdm(desc=title, total=total, unit="sample", miniters=1, smoothing=0.05, **options)

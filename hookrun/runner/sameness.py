@@ -1,18 +1,16 @@
 """Whether what is on the disk came from the same job, and if not, what differs."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hookrun.errors import BadInput, UnreadableSample
+from hookrun.messages import count, log
 from hookrun.runner.plan import Origin, Plan, PlannedPass
 from hookrun.store import RunResults, open_results
 from hookrun.store.disk import to_json
 from hookrun.store.segments import Identity
 from hookrun.store.skeleton import clean
 from hookrun.store.work import PassFolder
-
-log = logging.getLogger("hookrun")
 
 _DIGESTS = {
     "weights": "the model's weights differ",
@@ -26,7 +24,7 @@ _ROWS_AT_ONCE = 4096
 def origins_differ(old: Sequence[Origin], new: Sequence[Origin], ignoring: Iterable[str] = ()) -> str | None:
     """The first difference, as a clause. What is known of only one side does not count."""
     if len(old) != len(new):
-        return f"it has {len(old)} run{'s' * (len(old) != 1)}, and this job has {len(new)}"
+        return f"it has {count(len(old), 'run')}, and this job has {len(new)}"
     for index, (was, now) in enumerate(zip(old, new, strict=True)):
         where = f" in run {index}" if len(new) > 1 else ""
         for key, value in now["config"].items():

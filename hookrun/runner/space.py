@@ -1,18 +1,15 @@
 """Whether the output can be written, and will fit."""
 
 import errno
-import logging
 import os
 import shutil
 from pathlib import Path
 
 from hookrun.errors import BadInput, HookrunError, RunFailed
+from hookrun.messages import count, format_bytes, log
 from hookrun.runner.plan import Plan
-from hookrun.store.disk import format_bytes
 from hookrun.store.work import Work
 from hookrun.store.writer import segment_bytes
-
-log = logging.getLogger("hookrun")
 
 _SMALLER = "Store less with reduce=mean (or cls), hook=forward, dtype=float16, fewer layers or dataset.limit"
 
@@ -36,12 +33,9 @@ def check_space(plan: Plan, work: Work) -> None:
         total += planned.samples * planned.sample_bytes
         remaining += max(planned.samples - work.folder(planned.name).count_samples(), 0) * planned.sample_bytes
     compressed = any(run.config.compression == "gzip" for run in plan.runs)
-    runs, passes = len(plan.runs), len(plan.passes) + len(plan.failures)
-    log.info(
-        "%s run%s in %s pass%s, about %s%s, to %s",
-        *(f"{runs:,}", "s" * (runs != 1), f"{passes:,}", "es" * (passes != 1)),
-        *(format_bytes(total), " before gzip" * compressed, work.output),
-    )
+    runs, passes = count(len(plan.runs), "run"), count(len(plan.passes) + len(plan.failures), "pass")
+    log.info("%s in %s, about %s%s, to %s", runs, passes, format_bytes(total), " before gzip" * compressed, work.output)
+
     folder = _nearest_existing(work.output.absolute().parent)
     free = shutil.disk_usage(folder).free
     held_twice = min(total, 3 * max(segment_bytes(planned.built.record) for planned in plan.passes))

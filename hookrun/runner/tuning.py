@@ -1,6 +1,5 @@
 """Choices that change the speed and nothing else. Each follows from the model and the machine, never from a timing."""
 
-import logging
 import platform
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,13 +13,12 @@ from hookrun.capturing.rewrites import Rewrites
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError
+from hookrun.messages import log
 from hookrun.records import GRADIENT_KINDS
 from hookrun.runner import machine
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Engine, Outcome
 from hookrun.schema import Config
-
-log = logging.getLogger("hookrun")
 
 _WORTH_REWRITING = 1 << 15  # bytes in a sample's largest tensor; below this the mode costs more than it saves
 _LARGEST_TO_COPY = 2 << 30  # bytes of weights

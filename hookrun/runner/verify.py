@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.errors import BadInput, some
+from hookrun.errors import BadInput
+from hookrun.messages import some
 from hookrun.records import Key, RunRecord
 from hookrun.runner.bench import Supplied
 from hookrun.runner.passes import Pass
@@ -126,7 +127,7 @@ class _Comparison:
         left_out = self._stored.unreadable
         self._indices = [index for index in range(len(self._ids) + len(left_out)) if index not in left_out]
         self._chancy = {
-            (stored.index, row.layer, row.tensor.partition(".")[0])
+            (stored.index, row.layer, row.kind)
             for _, stored in self._runs
             for row in stored.rows
             if {"random", "samples_coupled"} & {*row.cause.split(",")}

@@ -9,7 +9,8 @@ import h5py
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hookrun.errors import BadInput, did_you_mean
+from hookrun.errors import BadInput
+from hookrun.messages import did_you_mean
 from hookrun.records import SEQUENCE_AXES
 from hookrun.store.source import Source, decoded
 from hookrun.verdicts import Row
@@ -108,8 +109,8 @@ class Array:
         """One sample's tensor without its padding, by `<name>_shape` or by the samples' mask."""
         if (sizes := self._source.find(f"{self.path}_shape")) is not None:
             return self[(index, *map(slice, sizes[index].tolist()))]
-        values, mask = self[index], self._source.find("/".join([*self.path.split("/")[:2], "samples/mask"]))
-        for axis, name in enumerate(self.axes[1:] if mask is not None else ()):
+        values, mask = self[index], self._source.find(f"{self._samples_path}/mask")
+        for axis, name in enumerate(self.axes[1:]):
             if mask is not None and name.startswith(SEQUENCE_AXES) and values.shape[axis] == mask.shape[1]:
                 values = values.compress(mask[index], axis)
         return values
@@ -137,13 +138,16 @@ class Array:
 
     def to_torch(self, labels: bool = False) -> Any:
         """A torch `Dataset` of the rows, or of (row, label) pairs. It works with a `DataLoader`'s workers."""
-        from hookrun.store.torch_rows import Rows
+        from hookrun.store.torch_rows import RowDataset
 
-        return Rows(self, self._sample_column("label") if labels else None)
+        return RowDataset(self, self._sample_column("label") if labels else None)
+
+    @property
+    def _samples_path(self) -> str:
+        return "/".join([*self.path.split("/")[:2], "samples"])
 
     def _sample_column(self, name: str) -> "Array":
-        run = "/".join(self.path.split("/")[:2])
-        return Tensors(self._source, f"{run}/samples")[name]
+        return Tensors(self._source, self._samples_path)[name]
 
 
 class Tensors(Mapping[str, Array]):
@@ -180,8 +184,7 @@ class Tensors(Mapping[str, Array]):
             if row.status == "skipped" and (
                 f"{row.tensor}.".startswith(f"{name}.") or name.startswith(row.tensor + ".")
             ):
-                what = f"{row.tensor} of {row.layer}" if row.layer else row.tensor
-                raise NotStored(f"The {what} was skipped ({row.cause}). {row.detail} Fix: {row.fix or 'none known.'}")
+                raise NotStored(row.why_skipped)
         raise NotStored(
             f"{self._path} has no {name!r}.{did_you_mean(name, self)} It has: {', '.join(self) or 'nothing'}."
         )

@@ -84,11 +84,3 @@ def copy_range(source: int, start: int, target: int, offset: int, count: int) ->
             write_at(target, data, offset)
             copied = len(data)
         start, offset, count = start + copied, offset + copied, count - copied
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hookrun.errors import did_you_mean
+from hookrun.messages import RunLabels, count, did_you_mean
 from hookrun.patterns import match_names
 from hookrun.store.arrays import Array, NotStored, Tensors
 from hookrun.store.source import Source
@@ -108,7 +108,7 @@ class Results:
         self.runs = [RunResults(source, index, rows) for index, rows in by_run.items()]
 
     def __repr__(self) -> str:
-        return f"<hookrun results {self.path}: {len(self.runs)} run{'s' * (len(self.runs) != 1)}>"
+        return f"<hookrun results {self.path}: {count(len(self.runs), 'run')}>"
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -141,11 +141,8 @@ class Results:
     def _only(self, found: list[RunResults]) -> RunResults:
         if len(found) == 1:
             return found[0]
-        shared = set.intersection(*(set(run.overrides) for run in self.runs))
-        choices = [
-            f"{run.index}: {' '.join(text for text in run.overrides if text not in shared)}"
-            for run in (found or self.runs)[:8]
-        ]
+        label = RunLabels(self.runs)
+        choices = [f"{run.index}: {label(run)}" for run in (found or self.runs)[:8]]
         raise NotStored(
             f"{len(found) or 'No'} runs of {self.path} match. Choose one with .run(INDEX) or .run('KEY=VALUE'), "
             f"such as {'; '.join(choices)}."

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import Dataset
 
 
-class Rows(Dataset[Any]):
+class RowDataset(Dataset[Any]):
     def __init__(self, values: Any, labels: Any = None) -> None:
         self.values, self.labels = values, labels
 

@@ -1,6 +1,5 @@
 """The runs that a command asks for: the product of its sweeps, in Hydra's order."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
@@ -13,9 +12,8 @@ from hookrun.config.composer import Composer
 from hookrun.config.keys import JOB_WIDE, NAME_LISTS
 from hookrun.config.overrides import MAX_RUNS, Argument, Setting, parse_argument
 from hookrun.errors import BadInput
+from hookrun.messages import log
 from hookrun.schema import Config, Run
-
-_log = logging.getLogger("hookrun")
 
 
 class Grid:
@@ -30,7 +28,7 @@ class Grid:
         self.sweeping = hydra.mode == RunMode.MULTIRUN if multirun is None else multirun
         params = _sweep_params(hydra)
         if params and can_sweep and not self.sweeping:
-            _log.warning("hydra.sweeper.params is left out of a single run. Add -m to sweep over it.")
+            log.warning("hydra.sweeper.params is left out of a single run. Add -m to sweep over it.")
         listed = [self._with_options(parse_argument(param)) for param in params] if self.sweeping else []
         self._arguments = _without_repeats([*listed, *typed])
         for argument in self._arguments:

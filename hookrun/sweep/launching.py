@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from hookrun.config.keys import escape
 from hookrun.config.sources import hydra_globals
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
-from hookrun.runner.machine import visible_cores
+from hookrun.runner.machine import tune_process, visible_cores
 from hookrun.schema import Run
 
 _NO_LOGGING = {"version": 1, "root": None}
@@ -29,7 +29,7 @@ def launch_job(runs: Sequence[Run], config: DictConfig, command: str) -> Path | 
     launcher = config.hydra.launcher
     kind = str(launcher._target_).rpartition(".")[2]
     if kind == "BasicLauncher":
-        return run_job(runs, command=command, launch=None, parallel_here=1)
+        return run_job(runs, command=command)
     shards = runs[0].config.shards
     if kind == "JoblibLauncher":
         # More workers than shards would only start, and hold memory, for nothing.
@@ -84,8 +84,6 @@ class _Tasks:
         self.pickled = pickled
 
     def __call__(self, config: DictConfig) -> BaseException | None:
-        from hookrun.runner.machine import tune_process
-
         tune_process()
         try:
             pickle.loads(self.pickled)[config.task]()
