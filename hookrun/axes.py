@@ -114,3 +114,8 @@ def last_real(tensor: Tensor, axis: int, mask: Tensor | None) -> Tensor:
         return tensor.select(axis, -1)
     last = (mask * torch.arange(mask.shape[1], device=mask.device)).amax(1)
     return tensor.movedim(axis, 1)[torch.arange(len(tensor), device=tensor.device), last]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A half-precision tensor as float32; any other as it is."""
+    return tensor.float() if tensor.element_size() < 4 else tensor

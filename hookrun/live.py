@@ -20,10 +20,9 @@ from hookrun.capturing.substitution import intercepted
 from hookrun.config import runs_from_keys
 from hookrun.diagnosis import Diagnosis, DryRuns, Question, diagnose
 from hookrun.diagnosis.dry import ModelRaised
+from hookrun.diagnosis.examples import EXAMPLES, fill_examples
 from hookrun.errors import BadInput
 from hookrun.patterns import ROOT
-from hookrun.runner.examples import fill_examples
-from hookrun.runner.requests import hook_kinds
 from hookrun.schema import Modes
 from hookrun.sites import Layers
 from hookrun.targets import Readout
@@ -47,7 +46,7 @@ def capture(
     if not config.layers:
         raise BadInput("hookrun.capture needs at least one layer.")
     everything = Layers(model)
-    trace = Trace(everything.select(config.layers), hook_kinds(config))
+    trace = Trace(everything.select(config.layers), config.tensors)
     session = _Session(everything, trace, config.modes)
     session.listen()
     try:
@@ -101,7 +100,7 @@ class _Session:
             half = torch.is_autocast_enabled(device.type) or any(
                 p.element_size() < 4 for p in layers.model.parameters()
             )
-            examples, place = fill_examples(list(batch.samples[:3])), partial(_refill, batch)
+            examples, place = fill_examples(list(batch.samples[:EXAMPLES])), partial(_refill, batch)
             try:
                 dry = DryRuns(layers, examples, place, device, rounding=1e-2 if half else 1e-4)
                 return diagnose(dry, Question(wanted, modes, "predicted", sum_if_no_logits=True))

@@ -81,6 +81,14 @@ class Config:
     overwrite: bool = False
     strict: bool = False
 
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """The kinds of tensor that the hooks store."""
+        kinds = {kind for stored in self.hook.values() for kind in stored}
+        if self.modes.no_grad is True:
+            kinds.discard("attention_gradient")
+        return tuple(kind for kind in TENSORS if kind in kinds)
+
 
 @dataclass(frozen=True)
 class Run:

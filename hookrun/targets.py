@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hookrun import trees
-from hookrun.axes import Layout, Rows, last_real
+from hookrun.axes import Layout, Rows, last_real, widened
 from hookrun.batch import Batch, stack
 from hookrun.errors import BadInput, explain
 
@@ -65,7 +65,7 @@ class Readout:
         if self.logits is None or leaf is None:
             return None
         rows = self._rows(self.logits, leaf, batch)
-        logits = rows.tensor.float() if rows.tensor.element_size() < 4 else rows.tensor
+        logits = widened(rows.tensor)
         if logits.ndim <= 2 or math.prod(logits.shape[2:]) == 1 < logits.ndim - 2:
             return logits.reshape(len(batch), -1)
         if logits.ndim == 3 and rows.axes.index("token") != [2]:

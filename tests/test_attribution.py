@@ -11,6 +11,8 @@ from torch import nn
 
 import hookrun
 from hookrun.attribution import cams, flows, metrics
+from hookrun.attribution.methods import METHODS
+from hookrun.config import validation
 
 STEPS = {"integrated_gradients": {"steps": 6}}
 MIDDLE_LAYERS = [(lambda: resnet((32, 32)), "layer2"), (lambda: vit((32, 48)), "blocks.1.norm1")]
@@ -191,7 +193,7 @@ class Corner(nn.Module):
 def test_every_method_finds_the_region_that_the_model_looks_at(record):
     x = 0.2 + 0.05 * pictures(3, (16, 16)).tanh()
     x[:, :, :8, 8:] += 1
-    methods = [*cams.LAYER_METHODS, *flows.ATTENTION_METHODS, "saliency", "input_x_gradient", "smoothgrad"]
+    methods = [name for name in METHODS if name != "integrated_gradients"]
     methods += ["integrated_gradients", "captum.Occlusion"]
     options = {"Occlusion": {"sliding_window_shapes": [3, 4, 4], "strides": [3, 4, 4]}}
     results = record(
@@ -285,3 +287,7 @@ def test_a_method_that_does_not_fit_is_refused_before_the_run(tmp_path, keys, me
     with pytest.raises(hookrun.BadInput, match=message):
         hookrun.run(vit(), pictures(), hook="none", output=tmp_path / "out.h5", **keys)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_config_accepts_the_methods_that_there_are():
+    assert list(validation.METHODS) == list(METHODS)

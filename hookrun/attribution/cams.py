@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hookrun.axes import Axes, Rows
+from hookrun.axes import Axes, Rows, widened
+
+Formula = Callable[[Tensor, Tensor, Tensor], Tensor]  # of A, G, and a flag for each position that is no padding
 
 
 def gradcam(a: Tensor, g: Tensor, real: Tensor) -> Tensor:
@@ -30,26 +32,18 @@ def layercam(a: Tensor, g: Tensor, real: Tensor) -> Tensor:
     return (g.relu() * a).sum(1).relu()
 
 
-CAMS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
-    cam.__name__: cam for cam in (gradcam, gradcam_pp, hirescam, layercam)
-}
-LAYER_METHODS = (*CAMS, "grad_x_activation")
-
-
 def has_map_positions(axes: Axes) -> bool:
     """Whether a CAM can be laid out on these axes. Windows cannot: their order and shift are the model's secret."""
     return bool(axes.index("height", "token")) and not axes.index("window")
 
 
-def layer_map(method: str, activation: Rows, gradient: Rows, mask: Tensor | None) -> Rows:
+def class_activation_map(formula: Formula, activation: Rows, gradient: Rows, mask: Tensor | None) -> Rows:
     """A CAM is unscaled and at the layer's own resolution: (sample, height, width), or (sample, token)."""
     axes = activation.axes
-    a, g = (rows.tensor.float() if rows.tensor.element_size() < 4 else rows.tensor for rows in (activation, gradient))
-    if method == "grad_x_activation":
-        return Rows(a * g, axes, activation.sizes)
+    a, g = widened(activation.tensor), widened(gradient.tensor)
     if axes.names[0] == "fold":
         inner = replace(axes, names=axes.names[1:])
-        flat = layer_map(method, Rows(a.flatten(0, 1), inner), Rows(g.flatten(0, 1), inner), None)
+        flat = class_activation_map(formula, Rows(a.flatten(0, 1), inner), Rows(g.flatten(0, 1), inner), None)
         return Rows.plain(torch.unflatten(flat.tensor, 0, a.shape[:2]), "fold", *flat.axes.names)
     dims = axes.index("height", "width", "token")
     shape = [a.shape[dim] - axes.prefix for dim in dims]
@@ -60,7 +54,7 @@ def layer_map(method: str, activation: Rows, gradient: Rows, mask: Tensor | None
         real = mask[:, None, axes.prefix :]
     elif activation.sizes is not None:
         real = torch.arange(a.shape[2], device=a.device) < activation.sizes[:, dims[0] - 1, None, None].to(a.device)
-    return on_grid(CAMS[method](a, g, real), axes.grid or tuple(shape))
+    return on_grid(formula(a, g, real), axes.grid or tuple(shape))
 
 
 def on_grid(flat: Tensor, shape: tuple[int, ...]) -> Rows:

@@ -1,14 +1,12 @@
 """Maps from the attention of every layer. P is (sample, head, query, key), first layer first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from hookrun.attribution.cams import on_grid
 from hookrun.axes import Rows, last_real
-
-ATTENTION_METHODS = ("rollout", "attention_relevance")
 
 
 def rollout(start: Tensor, maps: Sequence[Tensor]) -> Tensor:
@@ -27,16 +25,12 @@ def attention_relevance(start: Tensor, maps: Sequence[Tensor], gradients: Sequen
 
 
 def attention_map(
-    method: str, maps: Sequence[Rows], gradients: Sequence[Rows], mask: Tensor | None, last: bool
+    flow: Callable[[Tensor, Sequence[Tensor]], Tensor], maps: Sequence[Rows], mask: Tensor | None, last: bool
 ) -> Rows:
     """The row of the class token, or with `last` that of the last real token. Only that row is ever computed."""
     axes, first = maps[0].axes, maps[0].tensor
     tokens = torch.eye(first.shape[-1], dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
     tokens = tokens.expand(len(first), -1, -1)
     start = (last_real(tokens, 1, mask) if last else tokens[:, 0])[:, None]
-    tensors = [rows.tensor for rows in maps]
-    if method == "rollout":
-        row = rollout(start, tensors)
-    else:
-        row = attention_relevance(start, tensors, [rows.tensor for rows in gradients])
+    row = flow(start, [rows.tensor for rows in maps])
     return on_grid(row[:, 0, axes.prefix :], axes.grid) if axes.grid else on_grid(row[:, 0], first.shape[-1:])

@@ -15,7 +15,7 @@ PREFIX = "captum."
 _CONSTRUCTOR_OPTIONS = ("multiply_by_inputs", "eps")
 
 
-def find_method(name: str) -> Any:
+def find_class(name: str) -> Any:
     try:
         from captum import attr
     except ImportError:
@@ -26,22 +26,22 @@ def find_method(name: str) -> Any:
     return known[name]
 
 
-def takes_layer(name: str) -> bool:
-    return "layer" in inspect.signature(find_method(name)).parameters
+def takes_layer(kind: Any) -> bool:
+    return "layer" in inspect.signature(kind).parameters
 
 
 class _Target(nn.Module):
     """Some methods hook a model's layers, so captum is given a module that contains it."""
 
-    def __init__(self, scene: Scene, model: nn.Module) -> None:
+    def __init__(self, scene: Scene) -> None:
         super().__init__()
-        self.scene, self.model = scene, model
+        self.scene, self.model = scene, scene.model
 
     def forward(self, points: Tensor, owners: Tensor) -> Tensor:
         return self.scene.target(points, owners)[:, None]
 
 
-def captum_map(name: str, options: dict[str, Any], scene: Scene, model: nn.Module, layer: nn.Module | None) -> Tensor:
+def captum_map(kind: Any, options: dict[str, Any], scene: Scene, layer: nn.Module | None) -> Tensor:
     """Lists among the options become tuples, which captum expects."""
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
     settings = {key: options.pop(key) for key in _CONSTRUCTOR_OPTIONS if key in options}
@@ -51,11 +51,12 @@ def captum_map(name: str, options: dict[str, Any], scene: Scene, model: nn.Modul
     owners = torch.arange(len(point), device=point.device)
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            method = find_method(name)(_Target(scene, model), *([layer] if layer is not None else []), **settings)
+            method = kind(_Target(scene), *([layer] if layer is not None else []), **settings)
             found = method.attribute(point, target=0, additional_forward_args=(owners,), **options)
     except (HookrunError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        name = kind.__name__
         raise BadInput(
             f"{PREFIX}{name} raised {explain(error)}. Its arguments go in attribution_options.{name}."
         ) from error

@@ -6,17 +6,15 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookrun.batch import Batch
-
-ONE_PASS_METHODS = ("saliency", "input_x_gradient")
-INPUT_METHODS = (*ONE_PASS_METHODS, "smoothgrad", "integrated_gradients")
 
 
 class Scene(Protocol):
     """A batch, and the model as a function of its input. `owners` says which sample each point stands in for."""
 
+    model: nn.Module
     batch: Batch
     point: Tensor
     seed: int
@@ -25,10 +23,6 @@ class Scene(Protocol):
     def gradient(self, points: Tensor, owners: Tensor) -> Tensor: ...
     def target(self, points: Tensor, owners: Tensor) -> Tensor: ...
     def probability(self, points: Tensor, owners: Tensor) -> Tensor: ...
-
-
-def one_pass_map(method: str, point: Tensor, gradient: Tensor) -> Tensor:
-    return gradient.abs() if method == "saliency" else point * gradient
 
 
 def integrated_gradients(scene: Scene, steps: int = 50) -> tuple[Tensor, Tensor]:

@@ -12,10 +12,20 @@ from hookrun.errors import BadInput
 from hookrun.messages import did_you_mean
 from hookrun.schema import TENSORS, Config
 
-METHODS = (
-    *("gradcam", "gradcam_pp", "hirescam", "layercam", "grad_x_activation"),
-    *("saliency", "input_x_gradient", "smoothgrad", "integrated_gradients", "rollout", "attention_relevance"),
-)
+# Each of `attribution.methods`, which imports torch, with its options.
+METHODS: dict[str, dict[str, Check]] = {
+    "gradcam": {},
+    "gradcam_pp": {},
+    "hirescam": {},
+    "layercam": {},
+    "grad_x_activation": {},
+    "saliency": {},
+    "input_x_gradient": {},
+    "smoothgrad": {"samples": whole(1), "noise": checks.positive},
+    "integrated_gradients": {"steps": whole(1)},
+    "rollout": {},
+    "attention_relevance": {},
+}
 METRICS = ("deletion", "insertion", "randomization")
 AXES = ("channel", "height", "width", "token", "feature", "head", "query", "key", "window")
 
@@ -39,7 +49,7 @@ def _options(value: Any) -> dict[str, Any]:
         if method not in METHODS and not method[:1].isupper():
             raise Wrong("keyed by method, or by captum's ClassName", did_you_mean(method, METHODS, 1))
         checks.mapping(options)
-    return dict(value)
+    return {method: dict(options) for method, options in value.items()}
 
 
 CHECKS: dict[str, Check] = {
@@ -108,7 +118,7 @@ def validate(values: Values) -> Config:
         setattr(config, name, getattr(config, name) or [])
     if config.dtype == "auto":
         config.dtype = "float64" if config.precision == "float64" else "float32"
-    faults = faults or list(_conflicts(config))
+    faults = faults or [*_fill_options(config.attribution_options), *_conflicts(config)]
     if faults:
         listed = "".join(f"\n  - {fault}" for fault in faults[:20])
         raise BadInput(faults[0] if len(faults) == 1 else f"The config has {len(faults)} faults:{listed}")
@@ -124,14 +134,29 @@ def _fill(section: Any, values: Values, prefix: str) -> Iterator[str]:
         elif value is None:
             continue
         elif not is_dataclass(getattr(section, name)):
-            try:
-                setattr(section, name, CHECKS[key](value))
-            except Wrong as wrong:
-                yield f"{key} must be {wrong.expected}, not {value!r:.100}.{wrong.hint}"
+            yield from _checked(vars(section), name, value, key, CHECKS[key])
         elif isinstance(value, dict):
             yield from _fill(getattr(section, name), value, f"{key}.")
         else:
             yield f"{key} is a section: set its keys, such as {key}.{fields(getattr(section, name))[1].name}."
+
+
+def _fill_options(by_method: dict[str, Values]) -> Iterator[str]:
+    """Those of captum's methods are captum's to check."""
+    for method, options in by_method.items():
+        for name, value in options.items() if method in METHODS else ():
+            key, known = f"attribution_options.{method}.{name}", METHODS[method]
+            if name in known:
+                yield from _checked(options, name, value, key, known[name])
+            else:
+                yield f"{key} is no option; {method} has {', '.join(known) or 'none'}.{did_you_mean(name, known)}"
+
+
+def _checked(into: Values, name: str, value: Any, key: str, check: Check) -> Iterator[str]:
+    try:
+        into[name] = check(value)
+    except Wrong as wrong:
+        yield f"{key} must be {wrong.expected}, not {value!r:.100}.{wrong.hint}"
 
 
 def _unknown(key: str, value: Any) -> str:

@@ -14,6 +14,7 @@ from hookrun.capturing.probes import Value, open_leaf
 from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis.dry import DryRuns, ModelRaised, difference
+from hookrun.diagnosis.examples import resized
 from hookrun.diagnosis.meanings import Geometry, Shape
 from hookrun.diagnosis.watch import Watch
 from hookrun.records import Finding, Key
@@ -123,7 +124,7 @@ class Arrangement:
         """The first example at another size, as far as the model gets with it."""
         best: Values = {}
         count, target, self._target = len(self.returned), self._target, None
-        for sample in _resized(self._dry.examples[0]):
+        for sample in resized(self._dry.examples[0]):
             values: Values = {}
             try:
                 with self._dry.session(self._repairs.keep_graph):
@@ -194,8 +195,8 @@ class Arrangement:
         runs = [(1, values) for values in self._singles] + [(len(o), values) for o, values in self._batches.items()]
         count, value = next((n, values[key]) for n, values in runs if key in values)
         shape: Shape = tuple(layout.split(value.tensor, count).shape[1:])
-        resized = self._resized.get(key) if self._singles and key in self._singles[0] else None
-        other = None if resized is None else tuple(layout.split(resized.tensor, 1).shape[1:])
+        changed = self._resized.get(key) if self._singles and key in self._singles[0] else None
+        other = None if changed is None else tuple(layout.split(changed.tensor, 1).shape[1:])
         alone = [tuple(layout.split(v[key].tensor, 1).shape[1:]) for v in self._singles if key in v]
         if other in (shape, None) and not self._geometry.length:  # a size that follows the data shows positions too
             other = next((size for size in alone if size != shape and 0 not in size + shape), other)
@@ -267,38 +268,3 @@ def _moved(key: Key, layout: Layout) -> list[Finding]:
     if layout.folded:
         return [Finding("batch_axis", f"The samples are folded into axis {layout.axis}; the fold is stored as axis 1.")]
     return [Finding("batch_axis", f"The sample is on axis {layout.axis}, which is stored as axis 0.")]
-
-
-def shortened(sample: Sample) -> Sample | None:
-    """A sequence without its last position."""
-    first = next(iter(sample.inputs), torch.empty(()))
-    length = len(sample.mask) if sample.mask is not None else len(first) if first.ndim == 1 else 0
-    if length < 2 or (sample.mask is None and first.is_floating_point()):
-        return None
-    args, kwargs, mask = trees.map_tensors(
-        lambda tensor: tensor[:-1] if tensor.shape[:1] == (length,) else tensor,
-        (sample.args, sample.kwargs, sample.mask),
-    )
-    return replace(sample, args=args, kwargs=kwargs, mask=mask)
-
-
-def _resized(sample: Sample) -> Iterator[Sample]:
-    """The sample with one axis changed: a sequence's length, a picture's height, or each axis of a series in turn."""
-    if shorter := shortened(sample):
-        yield shorter
-        return
-    first = next(iter(sample.inputs), torch.empty(()))
-    for axis in {2: (0, 1), 3: (1,)}.get(first.ndim, ()):
-
-        def resize(tensor: Tensor, axis: int = axis) -> Tensor:
-            size = first.shape[axis]
-            if tensor.ndim != first.ndim or tensor.shape[axis] != size:
-                return tensor
-            return (
-                tensor.narrow(axis, 0, size // 2)
-                if size >= 64 or first.ndim == 2 < size
-                else torch.cat([tensor] * 2, axis)
-            )
-
-        args, kwargs = trees.map_tensors(resize, (sample.args, sample.kwargs))
-        yield replace(sample, args=args, kwargs=kwargs)

@@ -18,7 +18,6 @@ Floats = NDArray[np.float32]
 WHOLE_MODEL = "(input)"
 NOT_FINITE = 255  # the other bytes run from a map's low end to its high end
 _LONGEST_SIDE = 112
-_CAMS = ("gradcam", "gradcam_pp", "hirescam", "layercam", "grad_x_activation")
 _NOT_MAPS = ("input", "input_gradient", "attention_gradient", "fired")
 
 
@@ -66,9 +65,7 @@ def drawings(run: RunResults) -> Iterator[Drawing]:
             if kind == "attention" or (kind == "activation" and meanings(array)[-2:] == ["query", "key"]):
                 yield from _attention_drawings(run, layer, name, array)
             elif kind not in ("activation", "gradient"):
-                yield Drawing(
-                    run, layer, name, array, "At the layer's own resolution.", int(kind not in _CAMS), _summed
-                )
+                yield Drawing(run, layer, name, array, "At the layer's own resolution.", 0, _summed)
             elif _position_axes(meanings(array)):
                 caption = f"The length of the {kind}'s vector at each position. This is no attribution."
                 yield Drawing(run, layer, f"{name} size", array, caption, 4, _length)

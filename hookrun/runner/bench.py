@@ -1,25 +1,32 @@
 """A model with its data, ready to be asked questions."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
+from hookrun import trees
+from hookrun.batch import Sample
 from hookrun.capturing.recorder import Wanted
-from hookrun.data import open_samples
+from hookrun.data import Samples, load_samples, open_samples
 from hookrun.diagnosis import Diagnosis, DryRuns, Question, diagnose
 from hookrun.diagnosis.dry import ModelRaised
+from hookrun.diagnosis.examples import EXAMPLES, fill_examples
+from hookrun.errors import BadInput, HookrunError, RunFailed, UnreadableSample, explain
 from hookrun.models import build_model
 from hookrun.runner import machine
 from hookrun.runner.engine import Engine
-from hookrun.runner.examples import load_examples, model_failure
-from hookrun.runner.placement import Placement
+from hookrun.runner.placement import Placement, is_out_of_memory
 from hookrun.schema import Config
 from hookrun.sites import Layers
 from hookrun.targets import BadLabel, Target
 from hookrun.usercode import load_function
+
+_READABLE_TO_TRY, _SEARCH = 6, 1000
+_MISMATCH = re.compile("shape|size|dim|channel|dtype|type|expected|argument|index out of range|match", re.IGNORECASE)
 
 
 @dataclass
@@ -43,7 +50,7 @@ class Bench:
         self.layers = Layers(self.subject.module)
         self.model_bytes = sum(p.nbytes for p in self.subject.module.parameters() if not nn.parameter.is_lazy(p))
         self.samples = open_samples(config, self.subject, supplied.dataset)
-        examples, placement = load_examples(self.samples), self.placement
+        examples, placement = _load_examples(self.samples), self.placement
         self.dry = DryRuns(self.layers, examples, placement.place, placement.device, config.seed, placement.rounding)
 
     @contextmanager
@@ -54,7 +61,7 @@ class Bench:
                 yield
         except ModelRaised as raised:
             example = self.dry.examples[0]
-            raise model_failure(raised.__cause__ or raised, example, self.samples.where(example.index)) from raised
+            raise _model_failure(raised.__cause__ or raised, example, self.samples.where(example.index)) from raised
         except BadLabel as error:
             error.where = self.samples.where(error.index)
             raise
@@ -77,3 +84,40 @@ class Bench:
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(True)
+
+
+def _load_examples(samples: Samples) -> list[Sample]:
+    """From the start of the data, whatever part a shard computes."""
+    readable: list[Sample] = []
+    failure, tried = None, 0
+    with closing(load_samples(samples, range(min(len(samples), _SEARCH)), workers=0, ahead=0)) as loaded:
+        for sample in loaded:
+            if isinstance(sample, UnreadableSample):
+                failure = failure or sample
+                continue
+            tried += 1
+            if all(sample.digest != other.digest for other in readable):  # like samples would fit any layout
+                readable.append(sample)
+            if tried == _READABLE_TO_TRY or sum(map(readable[0].stacks_with, readable)) == EXAMPLES:
+                break
+    if not readable:
+        raise BadInput(f"None of the first samples can be read. {failure}")
+    return fill_examples([sample for sample in readable if sample.stacks_with(readable[0])])
+
+
+def _model_failure(error: BaseException, example: Sample, where: str) -> HookrunError:
+    """What to tell the user when the model does not run on the first sample."""
+    if is_out_of_memory(error):
+        return RunFailed("Out of memory in the dry runs. Ask for fewer layers, or use a smaller preprocess.size.")
+    if not isinstance(error, TypeError | IndexError) and not _MISMATCH.search(str(error)):
+        return RunFailed(f"On {where} the model raised {explain(error)}.")
+    given: dict[Any, Any] = {**dict(enumerate(example.args)), **example.kwargs}
+    shapes = ", ".join(
+        f"{'' if path == '.0' else path[1:] + ' '}{str(leaf.dtype).removeprefix('torch.')} {tuple(leaf.shape)}"
+        for path, leaf in trees.leaves(given).items()
+    )
+    return BadInput(
+        f"The model does not take {where}, which is {shapes or 'no tensor'} before the batch axis is added. "
+        f"It raised {explain(error)}. Give it data of the shape and type that it expects, "
+        "or set preprocess.size or dataset.shape."
+    )

@@ -1,23 +1,45 @@
-"""The layer to record when the user names none."""
+"""The layers that each run records: those that the user named, or else one chosen by running the model."""
 
 from collections import Counter
+from collections.abc import Sequence
+from functools import cache
 
 import torch
 
+from hookrun.attribution.methods import find_method
 from hookrun.axes import POSITIONS, Rows
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis.dry import ModelRaised
 from hookrun.diagnosis.watch import watch
 from hookrun.errors import BadInput
+from hookrun.messages import log
 from hookrun.patterns import ROOT
 from hookrun.records import Key
 from hookrun.runner.bench import Bench
+from hookrun.runner.requests import Request
 from hookrun.runner.tuning import plain_example
+from hookrun.schema import Run
 
 _LAST_FEW = 40  # the answer is nearly always among the last layers to run, and the rest cost time to examine
 
 
-def last_attention_layer(bench: Bench) -> str:
+def make_requests(runs: Sequence[Run], bench: Bench) -> list[Request]:
+    @cache
+    def default_layer(for_attention: bool) -> str:
+        layer = _last_attention_layer(bench) if for_attention else last_layer_reaching_target(bench)
+        log.info("No layers were named, so hookrun chose layers=[%s].", layer)
+        return layer
+
+    requests = []
+    for run in runs:
+        config, methods = run.config, tuple(map(find_method, run.config.attribution))
+        needs_layer = config.tensors or any(method.reads == "layer" for method in methods)
+        patterns = config.layers or ([default_layer("attention" in config.tensors)] if needs_layer else [])
+        requests.append(Request(run, bench.layers.select(patterns), config.tensors, methods))
+    return requests
+
+
+def _last_attention_layer(bench: Bench) -> str:
     diagnosis = bench.diagnose(dict.fromkeys(_running(bench), ("attention",)), no_grad="auto")
     found = {key.layer for key in diagnosis.layouts if key.name == "attention"}
     innermost = found - {above for layer in found for above in bench.layers.ancestors(layer)}

@@ -1,10 +1,9 @@
 """The real forward and backward passes, checked against what the dry runs led us to expect."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,14 +20,11 @@ from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
 from hookrun.messages import log
 from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
-from hookrun.runner.placement import Placement
+from hookrun.runner.float16 import RangeGuard
+from hookrun.runner.placement import Placement, is_out_of_memory
 from hookrun.seeding import sample_seed, seeded
 from hookrun.sites import Layers
 
-T = TypeVar("T")
-
-_FLOAT16_SCALE = 1024.0  # lifts gradients clear of float16's floor; a power of two, so it rounds nothing
-_FLOAT16_FAINT = 2.0**-10  # a scaled row with no larger value has lost much of itself to that floor
 _MISPLACED = Finding(
     "batch_axis", "In a later batch its rows did not follow their samples, which were then run one at a time."
 )
@@ -57,11 +53,10 @@ class Engine:
         self.limit = 1 if diagnosis.alone else 1 << 30  # the largest batch that is known to work
         self.rewrites: Rewrites | None = None
         self.half = placement.half is not None
+        self.range = RangeGuard(placement.half)
         self._withheld = {key for key, found in diagnosis.findings.items() if _cannot_be_split(found)}
         self._expected = {key for key, found in diagnosis.findings.items() if not any(f.skips for f in found)}
         self._findings: Findings = {}
-        self._always_zero: set[Key] = set()
-        self._told_of_range = False
         self._stopping = threading.Event()
 
     def twin(self, layers: Layers, stopping: threading.Event) -> "Engine":
@@ -121,7 +116,7 @@ class Engine:
             outcome = self._pass(self.placement.place(collate(samples)), predicted, half, beneath)
             return outcome, {key: rows.tensor for key, rows in outcome.rows.items()}
 
-        return self.within_range(compute)
+        return self.range.keep(compute, self.half)
 
     def _pass(self, batch: Batch, predicted: Tensor | None, half: bool, beneath: SeeThroughMode | None) -> Outcome:
         diagnosis, readout = self.diagnosis, self.diagnosis.readout
@@ -137,7 +132,7 @@ class Engine:
             target = readout.values(output, batch, predicted) if diagnosis.needs_graph else None
             values = dict(recorder.values)
             if target is not None:
-                scale = self.gradient_scale(half)
+                scale = self.range.gradient_scale(half)
                 for key, (gradient, sizes) in recorder.gradients(target.sum() * scale).items():
                     values[key] = Value(gradient.float() / scale if scale != 1 else gradient, sizes)
         values = {key: value for key, value in values.items() if key not in self._withheld}
@@ -157,6 +152,14 @@ class Engine:
         graph = graph or self.diagnosis.repairs.keep_graph
         with seeded(seed, self.placement.device), torch.inference_mode(False), torch.set_grad_enabled(graph):
             yield
+
+    @contextmanager
+    def in_full_precision(self) -> Iterator[None]:
+        half, self.half = self.half, False
+        try:
+            yield
+        finally:
+            self.half = half
 
     def modes(self, batch: Batch, half: bool) -> list[SeeThroughMode]:
         return [self.rewrites.mode(half, self._is_like_examples(batch))] if self.rewrites else []
@@ -201,41 +204,6 @@ class Engine:
             self._note(_MISPLACED, misplaced)
             raise _Unforeseen
 
-    def gradient_scale(self, half: bool) -> float:
-        return _FLOAT16_SCALE if half and self.placement.half == torch.float16 else 1.0
-
-    def within_range(self, compute: Callable[[bool], tuple[T, dict[Key, Tensor]]]) -> T:
-        """`compute(half)`, done again in float32 if float16 overflowed or lost a gradient in the tensors it gives."""
-        result, tensors = compute(self.half)
-        if self.gradient_scale(self.half) == 1 or not (peaks := _row_peaks(tensors)):
-            return result
-        faint = _FLOAT16_FAINT / _FLOAT16_SCALE
-        faults = [
-            ~peak.isfinite().all()
-            | ((peak < faint).any() & (key.kind in GRADIENT_KINDS and key not in self._always_zero))
-            for key, peak in peaks.items()
-        ]
-        if not torch.stack(faults).any():  # the one wait for the device in this batch
-            return result
-        result, tensors = compute(False)
-        zero = {key for key, peak in _row_peaks(tensors).items() if not peak.any()}
-        self._always_zero |= zero
-        if not self._told_of_range and any(fault and key not in zero for key, fault in zip(peaks, faults, strict=True)):
-            self._told_of_range = True
-            log.warning("Some batches leave float16's range, and are computed in float32. bfloat16 has a wider range.")
-        return result
-
-
-def _row_peaks(tensors: dict[Key, Tensor]) -> dict[Key, Tensor]:
-    return {key: t.reshape(len(t), -1).abs().amax(1) for key, t in tensors.items() if t.is_floating_point()}
-
 
 def _cannot_be_split(findings: list[Finding]) -> bool:
     return any(finding.skips and finding.cause == "no_batch_axis" for finding in findings)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error)
-    return (
-        isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text or "can't allocate" in text
-    )

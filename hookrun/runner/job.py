@@ -11,9 +11,9 @@ from pathlib import Path
 
 from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.messages import log, some
+from hookrun.runner.bench import Supplied
 from hookrun.runner.claiming import WHOLE_JOB, claim, refuse_rivals, shard_role
 from hookrun.runner.machine import share_machine
-from hookrun.runner.passes import Supplied
 from hookrun.runner.plan import Origin, Plan, PlannedPass, config_origin, prepare
 from hookrun.runner.progress import progress_bar
 from hookrun.runner.sameness import file_differs

@@ -38,7 +38,7 @@ class Packer:
         has_labels: bool,
     ) -> None:
         self._requests, self.placement, self._picture, self._has_labels = requests, placement, picture, has_labels
-        self._methods = {method for request in requests for method in request.methods}
+        self._methods = {method.stored_name for request in requests for method in request.methods}
         self._forms: dict[Key, list[Form]] = {}
         self.map_fix = "Choose an earlier layer, or another target."
 

@@ -9,7 +9,9 @@ from typing import Any
 from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.messages import RunLabels, some
 from hookrun.records import PassRecord
-from hookrun.runner.passes import Pass, Supplied, group_runs
+from hookrun.runner.bench import Supplied
+from hookrun.runner.passes import Pass
+from hookrun.runner.requests import group_runs
 from hookrun.schema import Run
 from hookrun.store.disk import to_json
 
@@ -31,12 +33,7 @@ class PlannedPass:
     def __post_init__(self) -> None:
         indices = [run.index for run in self.runs]
         self.name = f"{indices[0]}-{zlib.crc32(str(indices).encode()):08x}"
-        self.digests = {
-            "weights": self.built.weights_digest,
-            "target": self.built.target_digest,
-            "code": self.built.code_digest,
-            "data": self.built.samples.fingerprint(),
-        }
+        self.digests = self.built.digests | {"data": self.built.samples.fingerprint()}
         behaviour = {"example": self.built.example_sketch}
         self.origins = {run.index: {**config_origin(run), **self.digests, **behaviour} for run in self.runs}
 

@@ -13,6 +13,7 @@ import hookrun
 from hookrun.records import GRADIENT_KINDS
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Outcome
+from hookrun.usercode import source_digest
 
 _LIBRARIES = {"torch": "torch", "torchvision": "torchvision", "timm": "timm", "transformers": "transformers"}
 _LIBRARIES |= {"captum": "captum", "numpy": "numpy", "PIL": "pillow", "h5py": "h5py"}
@@ -35,6 +36,16 @@ def weights_digest(model: nn.Module) -> str:
             digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
             digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def digests(bench: Bench) -> dict[str, Any]:
+    """Hashes of the weights and of the user's own files."""
+    target = str(bench.config.target)
+    return {
+        "weights": weights_digest(bench.layers.model),
+        "target": source_digest(target) if ":" in target else None,
+        "code": [bench.subject.provenance.get(f"{key}_sha256") for key in ("factory", "preprocess_factory")],
+    }
 
 
 def sketch(outcome: Outcome) -> list[float]:

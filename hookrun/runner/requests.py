@@ -3,9 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
-from hookrun.records import Key
-from hookrun.schema import TENSORS, Config, Run
+from hookrun.attribution.methods import Method
+from hookrun.records import Key, RunRecord
+from hookrun.schema import Config, Run
 
 # Runs that differ only in these see the same forward and backward pass.
 _PER_RUN = ("layers", "hook", "reduce", "dtype", "compression", "attribution", "strict")
@@ -17,14 +19,6 @@ def group_runs(runs: Sequence[Run]) -> list[list[Run]]:
         shared = {key: value for key, value in asdict(run.config).items() if key not in _PER_RUN}
         groups.setdefault(json.dumps(shared, sort_keys=True, default=str), []).append(run)
     return list(groups.values())
-
-
-def hook_kinds(config: Config) -> tuple[str, ...]:
-    """The kinds of tensor that the run's hooks store."""
-    kinds = {kind for stored in config.hook.values() for kind in stored}
-    if config.modes.no_grad is True:
-        kinds.discard("attention_gradient")
-    return tuple(kind for kind in TENSORS if kind in kinds)
 
 
 @dataclass(frozen=True)
@@ -48,11 +42,18 @@ class Request:
     run: Run
     layers: dict[str, str]  # the name to store under, to `Key.layer`
     tensors: tuple[str, ...]
-    methods: tuple[str, ...]  # by the names that their maps are stored under
+    methods: tuple[Method, ...]
 
     def __post_init__(self) -> None:
         self.form = Form.of(self.run.config)
+        self.kinds = self.tensors + tuple(method.stored_name for method in self.methods)
         self._own_layers = {"", *self.layers.values()}
 
+    def record(self, provenance: dict[str, Any]) -> RunRecord:
+        run, form, provenance = self.run, self.form, provenance | {"layers": list(self.layers)}
+        return RunRecord(
+            run.index, run.overrides, run.yaml, provenance, self.layers, self.kinds, str(form), form.compression
+        )
+
     def wants(self, key: Key) -> bool:
-        return key.kind in self.tensors + self.methods and key.layer in self._own_layers
+        return key.kind in self.kinds and key.layer in self._own_layers

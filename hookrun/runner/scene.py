@@ -24,8 +24,9 @@ class ModelScene:
 
     def __init__(self, engine: Engine, outcome: Outcome, source: Key, batch_size: int) -> None:
         self._engine, self._source, self._predicted = engine, source, outcome.predicted
-        self.batch, self.seed = outcome.batch, engine.seed
+        self.model, self.batch, self.seed = engine.layers.model, outcome.batch, engine.seed
         self.point = outcome.rows[source].tensor.to(engine.placement.dtype)
+        self.axes = outcome.rows[source].axes
         self.copies = 1 if engine.diagnosis.coupled else max(min(batch_size, engine.limit) // len(self.batch), 1)
 
     def target(self, points: Tensor, owners: Tensor) -> Tensor:
@@ -39,13 +40,13 @@ class ModelScene:
 
     def gradient(self, points: Tensor, owners: Tensor) -> Tensor:
         def compute(half: bool) -> tuple[Tensor, dict[Key, Tensor]]:
-            leaf, scale = points.detach().requires_grad_(), self._engine.gradient_scale(half)
+            leaf, scale = points.detach().requires_grad_(), self._engine.range.gradient_scale(half)
             with torch.enable_grad():
                 total = self._engine.diagnosis.readout.values(*self._run(leaf, owners, half)).sum()
                 gradient = torch.autograd.grad(total * scale, leaf)[0] / scale
             return gradient, {_GRADIENT: gradient}
 
-        return self._engine.within_range(compute)
+        return self._engine.range.keep(compute, self._engine.half)
 
     @torch.no_grad()
     def probability(self, points: Tensor, owners: Tensor) -> Tensor:

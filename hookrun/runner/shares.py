@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.errors import BadInput, HookrunError, RunFailed, UnreadableSample, explain
+from hookrun.runner.bench import Supplied
 from hookrun.runner.claiming import TASK
 from hookrun.runner.machine import share_machine
-from hookrun.runner.passes import Pass, Supplied
+from hookrun.runner.passes import Pass
 from hookrun.runner.plan import PlannedPass, shard_range
 from hookrun.runner.sameness import origins_differ
 from hookrun.runner.space import disk_error

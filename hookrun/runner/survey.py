@@ -6,7 +6,6 @@ from hookrun.capturing.hooks import find_hooks
 from hookrun.patterns import ROOT
 from hookrun.records import Findings, value_key
 from hookrun.runner.bench import Bench, Supplied
-from hookrun.runner.requests import hook_kinds
 from hookrun.schema import Run
 from hookrun.verdicts import Tally, report_rows
 
@@ -17,7 +16,7 @@ def survey_layers(run: Run) -> list[dict[str, Any]]:
     """For each layer, the worst of the rows that a run would report, as far as the dry runs can tell."""
     bench = Bench(run.config, Supplied())
     names = bench.layers.select(run.config.layers or ["**", ROOT])
-    kinds = hook_kinds(run.config) or ("activation",)
+    kinds = run.config.tensors or ("activation",)
     with bench.working():
         diagnosis = bench.diagnose(dict.fromkeys(names.values(), (*kinds, "activation")))
     findings: Findings = {key: found for key, found in diagnosis.findings.items() if key.kind in kinds}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from hookrun.attribution import from_captum
+from hookrun.attribution.methods import Method
 from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.rewrites import Rewrites
 from hookrun.diagnosis import Diagnosis
@@ -18,6 +18,7 @@ from hookrun.records import GRADIENT_KINDS
 from hookrun.runner import machine
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Engine, Outcome
+from hookrun.runner.mapping import draws_curves
 from hookrun.schema import Config
 
 _WORTH_REWRITING = 1 << 15  # bytes in a sample's largest tensor; below this the mode costs more than it saves
@@ -29,34 +30,28 @@ _STORED_BATCH_BYTES = 128 << 20
 
 def plain_example(engine: Engine, bench: Bench) -> Outcome:
     """The first example's tensors in full precision, with no rewrite."""
-    half, engine.half = engine.half, False
-    try:
+    with engine.in_full_precision():
         return next(engine.record(bench.dry.examples[: 1 if engine.diagnosis.runs_alone else 2]))
-    finally:
-        engine.half = half
 
 
-def choose_rewrites(engine: Engine, bench: Bench, plain: Outcome) -> Rewrites | None:
+def set_rewrites(engine: Engine, bench: Bench, plain: Outcome) -> None:
     """The boldest rewrites under which the example's tensors stay within rounding of the model's own."""
-    half, engine.half = engine.half, False
-    try:
-        for rewrites in _candidates(engine.diagnosis, bench):
-            try:
+    for rewrites in _candidates(engine.diagnosis, bench):
+        engine.rewrites = rewrites
+        try:
+            with engine.in_full_precision():
                 engine.once(plain.batch.samples, beneath=rewrites.planner())
                 if engine.diagnosis.data_dependent:  # what follows a layer may then differ from batch to batch
                     rewrites.keep_operations_apart()
-                engine.rewrites = rewrites
-                errors = distances(engine.once(plain.batch.samples), plain)
-            except HookrunError:
-                raise
-            except Exception:  # such as `view` on a channels-last tensor
-                continue
-            # A flipped ReLU moves a gradient far more than rounding moves anything else.
-            if errors["values"] <= bench.placement.rounding and errors["gradients"] <= 1e-2 and rewrites.describe():
-                return rewrites
-        return None
-    finally:
-        engine.half, engine.rewrites = half, None
+                errors = _distances(engine.once(plain.batch.samples), plain)
+        except HookrunError:
+            raise
+        except Exception:  # such as `view` on a channels-last tensor
+            continue
+        # A flipped ReLU moves a gradient far more than rounding moves anything else.
+        if errors["values"] <= bench.placement.rounding and errors["gradients"] <= 1e-2 and rewrites.describe():
+            return
+    engine.rewrites = None
 
 
 def _candidates(diagnosis: Diagnosis, bench: Bench) -> Iterator[Rewrites]:
@@ -80,19 +75,19 @@ def _is_amd() -> bool:
     return "AuthenticAMD" in platform.processor()
 
 
-def suits_lanes(bench: Bench, diagnosis: Diagnosis, methods: Iterable[str]) -> bool:
+def suits_lanes(bench: Bench, diagnosis: Diagnosis, methods: Iterable[Method]) -> bool:
     """Only a library's model is known to keep no state outside its modules, which two threads would then share."""
     config = bench.config
     from_library = bench.subject.provenance.get("source") in ("timm", "torchvision", "hf")
     borrowed_code = (
         config.model.trust_remote_code or bench.samples.runs_user_code or bool(installed_hooks(bench.layers))
     )
-    swaps_state = "randomization" in config.metrics or any(method.startswith(from_captum.PREFIX) for method in methods)
+    swaps_state = "randomization" in config.metrics or any(method.hooks_model for method in methods)
     on_cpu = bench.placement.device.type == "cpu"
     return on_cpu and from_library and not (borrowed_code or swaps_state or diagnosis.repairs.copy_saved)
 
 
-def distances(ours: Outcome, theirs: Outcome) -> dict[str, float]:
+def _distances(ours: Outcome, theirs: Outcome) -> dict[str, float]:
     """The largest relative difference among the gradients, and among the other tensors."""
     found = {"values": 0.0 if ours.rows.keys() == theirs.rows.keys() else float("inf"), "gradients": 0.0}
     for key in ours.rows.keys() & theirs.rows.keys():
@@ -104,7 +99,7 @@ def distances(ours: Outcome, theirs: Outcome) -> dict[str, float]:
 
 
 def half_precision_error(engine: Engine, plain: Outcome) -> dict[str, float]:
-    errors = distances(engine.once(plain.batch.samples, plain.predicted), plain)
+    errors = _distances(engine.once(plain.batch.samples, plain.predicted), plain)
     gradients = f" and gradients by {errors['gradients']:.1%}" if engine.diagnosis.needs_graph else ""
     log.info("On the first sample, half precision moves activations by %s%s.", f"{errors['values']:.1%}", gradients)
     return errors
@@ -126,6 +121,13 @@ def batch_size(bench: Bench, diagnosis: Diagnosis, stored_bytes: int) -> int:
     if bench.dry.examples[0].padding:  # the examples may be the shortest texts, and padding is wasted work
         fitting = min(fitting, 16 if on_cpu else 64)
     return max(1 << max(fitting.bit_length() - 1, 0), 1 if diagnosis.runs_alone else 2)
+
+
+def group_size(bench: Bench, diagnosis: Diagnosis, methods: Iterable[Method], batch_size: int) -> int:
+    """A method that runs each sample many times fills its batches with that one, and so saves its work often."""
+    reruns = any(method.reruns or draws_curves(bench.config.metrics) for method in methods)
+    one_by_one = reruns and bench.config.batch_size == "auto" and diagnosis.runs_alone and not diagnosis.coupled
+    return 1 if one_by_one else batch_size
 
 
 def workers(config: Config) -> int:

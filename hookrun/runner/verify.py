@@ -136,7 +136,7 @@ class _Comparison:
 
     def differences(self, everything: bool, damaged: bool) -> list[str]:
         found = []
-        if self._pass.weights_digest != self._stored.provenance.get("weights_sha256"):
+        if self._pass.digests["weights"] != self._stored.provenance.get("weights_sha256"):
             found.append("The weights differ from those that made the file: their hash is another.")
         changed, about_data = self._changed_samples()
         rows = [row for row in range(len(self._ids)) if row not in changed]

@@ -146,11 +146,12 @@ def _check_count(count: int) -> None:
 
 
 def _matching_layers(config: Config, argument: Argument) -> list[str]:
-    from hookrun.runner.passes import layer_names
+    from hookrun.models import build_model
+    from hookrun.sites import Layers
 
     assert argument.glob is not None
-    left_out = {name for pattern in argument.glob.exclude for name in layer_names(config, pattern)}
-    found = dict.fromkeys(name for pattern in config.layers for name in layer_names(config, pattern))
+    layers = Layers(build_model(config).module)
+    found, left_out = layers.select(config.layers), layers.select(argument.glob.exclude)
     if not (names := [name for name in found if name not in left_out]):
         raise BadInput(f"{argument.text} leaves no layer. `hookrun layers` lists them.")
     return names

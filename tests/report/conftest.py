@@ -33,5 +33,6 @@ def token_run(tmp_path_factory):
     with h5py.File(output, "r+") as file:
         samples, length = file["runs/0/samples/mask"].shape
         words = [[f"</script>{position}" for position in range(length)]] * samples
-        file["runs/0/samples"].create_dataset("tokens", data=words, dtype=h5py.string_dtype())
+        tokens = file["runs/0/samples"].create_dataset("tokens", data=words, dtype=h5py.string_dtype())
+        tokens.dims[0].label, tokens.dims[1].label = "sample", "token"
     return output

@@ -1,0 +1,109 @@
+"""Every attribution method, with what it needs. The runner knows methods only through this table."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from hookrun.attribution import cams, flows, from_captum, inputs
+from hookrun.axes import Axes, Rows, widened
+
+
+@dataclass
+class Evidence:
+    """What a method is given about one batch."""
+
+    values: Sequence[Rows]  # what it reads: one tensor, or the attention of every layer
+    gradients: Sequence[Rows]
+    mask: Tensor | None
+    reads_last_token: bool  # the model predicts from its last token, and not from a class token
+    scene: Callable[[], inputs.Scene]
+    layer: nn.Module | None
+    options: dict[str, Any]
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # what the method measures of itself
+
+    def like_values(self, tensor: Tensor) -> Rows:
+        axes = self.values[0].axes
+        axes = axes if len(axes.names) == tensor.ndim - 1 else Axes(("",) * (tensor.ndim - 1))
+        return Rows(tensor, axes).without_padding(self.mask)
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    name: str  # as typed
+    reads: Literal["layer", "input", "attention"]
+    make: Callable[[Evidence], Rows]
+    needs_gradient: bool = True
+    needs_positions: bool = False  # a grid or a sequence, to lay the map on
+    reruns: bool = False  # it runs the model again, at other inputs
+    hooks_model: bool = False
+    unsigned: bool = False  # its sign says which way to move the input, not whether that matters
+    quickest: Mapping[str, Any] = field(default_factory=dict)  # the options for a rehearsal
+
+    @property
+    def stored_name(self) -> str:
+        return self.name.removeprefix(from_captum.PREFIX)
+
+
+def _cam(formula: cams.Formula) -> Method:
+    def make(given: Evidence) -> Rows:
+        return cams.class_activation_map(formula, given.values[0], given.gradients[0], given.mask)
+
+    return Method(formula.__name__, "layer", make, needs_positions=True)
+
+
+def _times_gradient(given: Evidence) -> Rows:
+    value, gradient = (widened(rows[0].tensor) for rows in (given.values, given.gradients))
+    return replace(given.values[0], tensor=value * gradient)
+
+
+def _saliency(given: Evidence) -> Rows:
+    return replace(given.values[0], tensor=given.gradients[0].tensor.abs())
+
+
+def _smoothgrad(given: Evidence) -> Rows:
+    return given.like_values(inputs.smoothgrad(given.scene(), **given.options))
+
+
+def _integrated_gradients(given: Evidence) -> Rows:
+    tensor, given.metrics["completeness_error"] = inputs.integrated_gradients(given.scene(), **given.options)
+    return given.like_values(tensor)
+
+
+def _rollout(given: Evidence) -> Rows:
+    return flows.attention_map(flows.rollout, given.values, given.mask, given.reads_last_token)
+
+
+def _attention_relevance(given: Evidence) -> Rows:
+    flow = partial(flows.attention_relevance, gradients=[rows.tensor for rows in given.gradients])
+    return flows.attention_map(flow, given.values, given.mask, given.reads_last_token)
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        *map(_cam, (cams.gradcam, cams.gradcam_pp, cams.hirescam, cams.layercam)),
+        Method("grad_x_activation", "layer", _times_gradient),
+        Method("saliency", "input", _saliency),
+        Method("input_x_gradient", "input", _times_gradient),
+        Method("smoothgrad", "input", _smoothgrad, reruns=True, unsigned=True, quickest={"samples": 1}),
+        Method("integrated_gradients", "input", _integrated_gradients, reruns=True, quickest={"steps": 1}),
+        Method("rollout", "attention", _rollout, needs_gradient=False),
+        Method("attention_relevance", "attention", _attention_relevance),
+    )
+}
+
+
+@cache
+def find_method(name: str) -> Method:
+    """One of `METHODS`, or `captum.ClassName`."""
+    if name in METHODS:
+        return METHODS[name]
+    kind = from_captum.find_class(name.removeprefix(from_captum.PREFIX))
+
+    def make(given: Evidence) -> Rows:
+        return given.like_values(from_captum.captum_map(kind, given.options, given.scene(), given.layer))
+
+    return Method(name, "layer" if from_captum.takes_layer(kind) else "input", make, reruns=True, hooks_model=True)
