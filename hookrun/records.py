@@ -10,6 +10,9 @@ SEQUENCE_AXES = ("token", "query", "key")
 _VALUE_KINDS = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
 GRADIENT_KINDS = tuple(_VALUE_KINDS)
 
+Identity = tuple[str, int | None, str]  # a sample's id, label and digest
+NO_LABEL = -1  # stored for a sample that has none, beside others that have
+
 
 class Key(NamedTuple):
     """Names one array of a pass, which any number of its runs may share."""
@@ -106,3 +109,8 @@ class PassRecord:
     output_names: list[str] | None  # of the model's predictions
     findings: Findings
     row_bytes: dict[Key, int]  # an estimate for each array, from the dry runs
+
+
+def storable(text: str) -> str:
+    """Text as HDF5 can hold it. A file's name need not be UTF-8, and a prompt may have a NUL in it."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

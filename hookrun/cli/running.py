@@ -13,6 +13,7 @@ from hookrun.config import run_from_yaml
 from hookrun.config.composer import Composer
 from hookrun.config.printing import config_text, print_info
 from hookrun.config.sources import find_root_config
+from hookrun.config.stored import refuse_foreign_code
 from hookrun.errors import SkippedUnderStrict
 from hookrun.messages import count
 from hookrun.report.text import printable, printable_lines, wrap
@@ -68,6 +69,13 @@ def verify(arguments: Namespace) -> int:
     from hookrun.store import open_results
 
     compose = partial(run_from_yaml, overrides=arguments.overrides, trust=arguments.trust)
+
+    def runnable(stored: str) -> Run:
+        run = compose(stored)
+        if not arguments.trust:
+            refuse_foreign_code(run.config)
+        return run
+
     with open_results(arguments.file) as results:
         compose(results.runs[0].config)  # a wrong file or key is refused before torch loads
         path = results.path
@@ -75,7 +83,7 @@ def verify(arguments: Namespace) -> int:
     from hookrun.runner.verify import verify as verify_file
 
     with _chatter_to_stderr():
-        verification = verify_file(path, compose, everything=arguments.all, trust=arguments.trust)
+        verification = verify_file(path, runnable, everything=arguments.all)
     print(*wrap(verification.checked), sep="\n")
     for difference in verification.differences:
         print(*wrap(difference, "DIFFERS: ", "  "), sep="\n")

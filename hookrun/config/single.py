@@ -1,4 +1,4 @@
-"""One run, for callers that have no command line."""
+"""One run, from the keys that a Python function was given."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,9 +6,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from hookrun.config.composer import Composer
-from hookrun.config.keys import disarm, escape, map_text
-from hookrun.config.overrides import Setting, parse_argument
-from hookrun.config.yamltext import parse_yaml
+from hookrun.config.keys import escape, map_text
+from hookrun.config.overrides import Setting
 from hookrun.errors import BadInput
 from hookrun.schema import Run
 
@@ -21,24 +20,6 @@ def runs_from_keys(keys: Mapping[str, Any]) -> Run:
         if value is not None:
             settings.append(Setting(key, map_text(value, escape), f"{key}={_typed(value)}"))
     return Composer().run(settings)
-
-
-def run_from_yaml(text: str, overrides: Sequence[str], *, trust: bool) -> Run:
-    """The run for a stored config. Unless it is trusted, nothing that it names is read or resolved."""
-    values = parse_yaml(text, "The stored config")
-    if not trust:
-        for key in map(str, values):
-            if key in ("defaults", "experiment") or key.startswith("hydra"):
-                raise BadInput(f"The stored config has the key `{key}`, which hookrun never writes. Pass --trust.")
-        for group in ("model", "dataset", "hook", "modes"):
-            if not isinstance(values.get(group, {}), dict):
-                raise BadInput(f"The stored config names another config for `{group}`. Pass --trust to read it.")
-        values = map_text(values, disarm)
-    arguments = [parse_argument(override) for override in overrides]
-    for argument in arguments:
-        if argument.sweeps:
-            raise BadInput(f"{argument.text} is a sweep, but one value is needed here.")
-    return Composer(values).run([argument.settings[0] for argument in arguments])
 
 
 def _plain(value: Any, key: str) -> Any:

@@ -16,6 +16,7 @@ from hookrun.data.routing import Call, Router, is_numeric
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.errors import BadInput, UnreadableSample
 from hookrun.messages import log
+from hookrun.records import Identity
 from hookrun.schema import Config
 from hookrun.subject import Subject
 
@@ -97,7 +98,7 @@ class Arrays(Samples):
         row: dict[str, Any] = as_tensors(stored, self.where(index))
         return row
 
-    def identify(self, index: int) -> tuple[str, int | None, str]:
+    def identify(self, index: int) -> Identity:
         try:
             return self._id(index), self._label(index), content_digest(self._row(index))
         except UnreadableSample:

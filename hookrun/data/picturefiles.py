@@ -11,6 +11,7 @@ from hookrun.data.pictures import decode
 from hookrun.data.routing import Call
 from hookrun.data.samples import Samples
 from hookrun.errors import UnreadableSample
+from hookrun.records import Identity
 from hookrun.schema import Config
 from hookrun.subject import Subject
 
@@ -37,7 +38,7 @@ class PictureFiles(Samples):
     def where(self, index: int) -> str:
         return self._places[index] if self._places else self._paths[index]
 
-    def identify(self, index: int) -> tuple[str, int | None, str]:
+    def identify(self, index: int) -> Identity:
         try:
             with self._open(index) as file:
                 return self._id(index), self._label(index), file_digest(file)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from hookrun.batch import Sample
 from hookrun.data.feeding import Feeder
 from hookrun.errors import BadInput, UnreadableSample
+from hookrun.records import Identity
 from hookrun.schema import Config, DatasetConfig
 from hookrun.seeding import sample_seed, seeded
 from hookrun.subject import Subject
@@ -76,7 +77,7 @@ class Samples(ABC):
         with seeded(sample_seed(self._seed, index)) if self.runs_user_code else nullcontext():
             return self._load(index)
 
-    def identify(self, index: int) -> tuple[str, int | None, str]:
+    def identify(self, index: int) -> Identity:
         """The sample's id, label and digest. The digest is empty if the sample cannot be read."""
         try:
             sample = self.load(index)

@@ -10,6 +10,7 @@ from hookrun.data.digests import content_digest
 from hookrun.data.routing import Call
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.messages import log
+from hookrun.records import Identity
 from hookrun.schema import Config
 from hookrun.subject import Subject
 from hookrun.textfiles import read_lines
@@ -44,7 +45,7 @@ class Texts(Samples):
     def where(self, index: int) -> str:
         return self._places[index]
 
-    def identify(self, index: int) -> tuple[str, int | None, str]:
+    def identify(self, index: int) -> Identity:
         return self._id(index), self._label(index), content_digest(self._texts[index])
 
     def _load(self, index: int) -> Sample:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hookrun.axes import Rows
 from hookrun.batch import Batch
-from hookrun.records import Chunk, Column, Finding, Key
+from hookrun.records import NO_LABEL, Chunk, Column, Finding, Key
 from hookrun.reductions import REDUCED_KINDS, reduce_rows
 from hookrun.runner.engine import Outcome
 from hookrun.runner.placement import Placement
@@ -110,7 +110,9 @@ class Packer:
             "digest": Column(np.array([sample.digest for sample in samples], dtype=object)),
         }
         if self._has_labels or any(sample.label is not None for sample in samples):
-            columns["label"] = Column(np.array([-1 if s.label is None else s.label for s in samples], dtype=np.int64))
+            columns["label"] = Column(
+                np.array([NO_LABEL if s.label is None else s.label for s in samples], dtype=np.int64)
+            )
         if samples[0].tokens is not None:
             longest = max(len(sample.tokens or ()) for sample in samples)
             padded = [[*(sample.tokens or ()), *[""] * (longest - len(sample.tokens or ()))] for sample in samples]

@@ -1,10 +1,8 @@
 """`hookrun verify`: is the file whole, and does its config still give its tensors?"""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +13,17 @@ from hookrun.errors import BadInput
 from hookrun.messages import some
 from hookrun.records import Key, RunRecord
 from hookrun.runner.bench import Supplied
+from hookrun.runner.identity import changed_samples, stored_positions, stored_samples
 from hookrun.runner.passes import Pass
 from hookrun.runner.progress import progress_bar
 from hookrun.runner.provenance import versions
 from hookrun.runner.requests import group_runs
-from hookrun.schema import Config, Run
+from hookrun.schema import Run
 from hookrun.store import Array, NotStored, Results, RunResults, open_results
 from hookrun.store.disk import to_json
 from hookrun.verdicts import site_name
 
 _SAMPLED_ROWS = 8
-_RISKY_OPTION = re.compile("trust|remote|weights_only|kernel|download|code|path|file|url|implementation")
 
 
 @dataclass
@@ -34,11 +32,11 @@ class Verification:
     differences: list[str] = field(default_factory=list)
 
 
-def verify(path: Path, compose: Callable[[str], Run], *, everything: bool, trust: bool) -> Verification:
+def verify(path: Path, compose: Callable[[str], Run], *, everything: bool) -> Verification:
     with open_results(path) as results:
         differences = list(_damage(results))
         try:
-            runs = [_as_it_ran(compose(stored.config), stored, trust) for stored in results.runs]
+            runs = [_as_it_ran(compose(stored.config), stored) for stored in results.runs]
             comparisons = [_Comparison(Pass(group, Supplied()), group, results) for group in group_runs(runs)]
         except BadInput as error:
             if differences:
@@ -61,12 +59,8 @@ def _damage(results: Results) -> Iterator[str]:
         yield f"The file was changed or damaged: {dataset} fails its checksum in row {some(rows, 3)}."
 
 
-def _as_it_ran(run: Run, stored: RunResults, trust: bool) -> Run:
+def _as_it_ran(run: Run, stored: RunResults) -> Run:
     config, provenance = run.config, stored.provenance
-    if not trust and (named := next(_foreign_code(config), None)):
-        raise BadInput(
-            f"The config names {named}, which could run code that is not hookrun's. If you trust it, pass --trust."
-        )
     stand_ins = {
         "model": ("model.factory=file.py:fn", config.model.factory or config.model.name),
         "dataset": ("dataset.path=", config.dataset.path or config.dataset.factory),
@@ -80,40 +74,6 @@ def _as_it_ran(run: Run, stored: RunResults, trust: bool) -> Run:
     return replace(run, index=stored.index, config=config)
 
 
-def _foreign_code(config: Config) -> Iterator[str]:
-    """The keys by which a file from a stranger could make hookrun run other code than its own."""
-    own = {
-        target
-        for group in ("model", "dataset")
-        for option in (resources.files("hookrun.configs") / group).iterdir()
-        for target in re.findall(r"^_target_: (\S+)", option.read_text("utf-8"), re.MULTILINE)
-    }
-    for name, group in (("model", config.model), ("dataset", config.dataset)):
-        if group._target_ is not None and group._target_ not in own:
-            yield f"{name}._target_={group._target_}"
-        for option, value in group.kwargs.items():
-            if _RISKY_OPTION.search(str(option).replace("encoder", "").replace("decoder", "")) or not _is_plain(value):
-                yield f"{name}.kwargs.{option}"
-    factories = {
-        "model": config.model.factory,
-        "dataset": config.dataset.factory,
-        "preprocess": config.preprocess.factory,
-    }
-    yield from (f"{name}.factory={factory}" for name, factory in factories.items() if factory)
-    if ":" in str(config.target):
-        yield f"target={config.target}"
-    if config.model.trust_remote_code:
-        yield "model.trust_remote_code=true"
-    if config.dataset.name:  # several of torchvision's datasets are pickles
-        yield f"dataset.name={config.dataset.name}"
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_plain, value))
-    return re.fullmatch(r"\w*", value) is not None if isinstance(value, str) else not isinstance(value, dict)
-
-
 class _Comparison:
     """One pass, built again, beside the runs that it made."""
 
@@ -123,9 +83,6 @@ class _Comparison:
         self._pass, self._config = built, runs[0].config
         self._runs = [(record, by_index[record.index]) for record in built.record.runs]
         self._stored = self._runs[0][1]
-        self._ids = list(self._stored.samples["id"][...])
-        left_out = self._stored.unreadable
-        self._indices = [index for index in range(len(self._ids) + len(left_out)) if index not in left_out]
         self._chancy = {
             (stored.index, row.layer, row.kind)
             for _, stored in self._runs
@@ -138,36 +95,27 @@ class _Comparison:
         found = []
         if self._pass.digests["weights"] != self._stored.provenance.get("weights_sha256"):
             found.append("The weights differ from those that made the file: their hash is another.")
-        changed, about_data = self._changed_samples()
-        rows = [row for row in range(len(self._ids)) if row not in changed]
+        changed = dict(changed_samples(self._pass.samples, stored_samples(self._stored)))
+        positions = stored_positions(self._stored)
+        about_data = list(self._about_data(len(positions), [name for name, _, _ in changed.values()]))
+        rows = [row for row, index in enumerate(positions) if index not in changed]
         if not everything and len(rows) > _SAMPLED_ROWS:
             rows = [rows[position] for position in np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)]
-        off = list(self._recompute(rows))
+        off = list(self._recompute({positions[row]: row for row in rows}))
         reason = "other weights" if found else "the change to the file" if damaged else self._other_reason()
         found += about_data + [f"{text} The likely reason: {reason}." for text in off[:5]]
         return found + [f"{len(off) - 5} more tensors differ."] * (len(off) > 5)
 
-    def _changed_samples(self) -> tuple[set[int], list[str]]:
-        samples, digests = self._pass.samples, self._stored.samples["digest"][...]
-        labels = self._stored.samples["label"][...] if "label" in list(self._stored.samples) else None
-        changed = set()
-        for row, index in enumerate(self._indices):
-            name, label, digest = samples.identify(index) if index < len(samples) else ("", None, "")
-            relabelled = labels is not None and labels[row] != (-1 if label is None else label)
-            if (name, digest) != (self._ids[row], digests[row]) or relabelled:
-                changed.add(row)
-        found = []
-        if len(samples) != (count := len(self._ids) + len(self._stored.unreadable)):
-            found.append(f"The data differs: it has {len(samples):,} samples, and had {count:,}.")
+    def _about_data(self, rows: int, changed: list[str]) -> Iterator[str]:
+        if (now := len(self._pass.samples)) != (then := rows + len(self._stored.unreadable)):
+            yield f"The data differs: it has {now:,} samples, and had {then:,}."
         if changed:
-            names = some((repr(self._ids[row]) for row in sorted(changed)), 3)
-            found.append(f"The data differs: the sample {names} was changed, moved or removed.")
-        return changed, found
+            yield f"The data differs: the sample {some(map(repr, changed), 3)} was changed, moved or removed."
 
-    def _recompute(self, rows: list[int]) -> Iterator[str]:
-        row_of = {self._indices[row]: row for row in rows}
+    def _recompute(self, row_of: dict[int, int]) -> Iterator[str]:
+        """`row_of` gives the file's row for each position in the dataset that is to be compared."""
         errors: dict[str, list[tuple[int, float, float, float]]] = {}
-        with closing(self._pass.chunks(list(row_of))) as chunks, progress_bar("Verifying", len(rows)) as bar:
+        with closing(self._pass.chunks(list(row_of))) as chunks, progress_bar("Verifying", len(row_of)) as bar:
             for chunk in (fetch() for fetch in chunks):
                 for key, column in chunk.columns.items():
                     for label, array in self._counterparts(key):

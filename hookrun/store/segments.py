@@ -13,14 +13,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.records import Chunk, Column, Finding, Findings, Key
+from hookrun.records import Chunk, Column, Finding, Findings, Identity, Key
 from hookrun.store.disk import load_json, save_json, write_at
 
 TEXT = "|O"
 GZIP_LEVEL = 1  # on floats, higher levels cost time and gain about one percent
 ID, LABEL, DIGEST = (Key("", 0, name, "samples") for name in ("id", "label", "digest"))
-
-Identity = tuple[str, int | None, str]  # a sample's id, label and digest
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hookrun.records import Key, RunRecord
+from hookrun.records import Key, RunRecord, storable
 from hookrun.store.disk import prove_room, to_json
 from hookrun.store.layout import PassLayout, stretches
 from hookrun.store.naming import Part, RunView, name_axes
@@ -47,13 +47,8 @@ def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
     return offsets
 
 
-def clean(text: str) -> str:
-    """Text as HDF5 can hold it. A file's name need not be UTF-8, and a prompt may have a NUL in it."""
-    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-
-
 def _strings(texts: Iterable[str]) -> Any:
-    return np.array([clean(str(text)) for text in texts], _STRING)
+    return np.array([storable(str(text)) for text in texts], _STRING)
 
 
 def _written_bytes(layout: PassLayout) -> int:
@@ -83,7 +78,7 @@ class _Maker:
         for start in range(0, size, 16 * _ROWS_AT_ONCE):
             stop = min(start + 16 * _ROWS_AT_ONCE, size)
             scale[start:stop] = np.arange(start, stop)
-        scale.make_scale(clean(name))
+        scale.make_scale(storable(name))
         return scale
 
     def dataset(self, scales: dict[str, Any], dtype: Any, **options: Any) -> Any:
@@ -91,7 +86,7 @@ class _Maker:
         dataset = self._create(shape, dtype, **options)
         for axis, (name, scale) in zip(dataset.dims, scales.items(), strict=True):
             axis.attach_scale(scale)
-            axis.label = clean(name)
+            axis.label = storable(name)
         return dataset
 
     def allocated(self, scales: dict[str, Any], dtype: Any) -> Any:
@@ -101,7 +96,7 @@ class _Maker:
         return self.dataset(scales, dtype, dcpl=properties)
 
     def text(self, value: str) -> Any:
-        return self._create((), _STRING, data=clean(value))
+        return self._create((), _STRING, data=storable(value))
 
     def table(self, axis: str, columns: dict[str, Any]) -> Tree:
         scales = {axis: self.scale(axis, len(next(iter(columns.values()))))}
@@ -111,11 +106,11 @@ class _Maker:
         """Groups with the same members are one group, which keeps a large sweep small and quick."""
         for name, member in tree.items():
             if not isinstance(member, dict):
-                group[clean(name)] = member
+                group[storable(name)] = member
             elif (signature := _signature(member)) in self._groups:
-                group[clean(name)] = self._groups[signature]
+                group[storable(name)] = self._groups[signature]
             else:
-                self._groups[signature] = group.create_group(clean(name), track_order=True)
+                self._groups[signature] = group.create_group(storable(name), track_order=True)
                 self.link(self._groups[signature], member)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.messages import count, format_bytes, log
-from hookrun.runner.plan import Plan
+from hookrun.runner.job.plan import Plan
 from hookrun.store.work import Work
 from hookrun.store.writer import segment_bytes
 

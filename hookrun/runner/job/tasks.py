@@ -1,61 +1,48 @@
-"""Computing one share of a pass, in this process or as a task of Hydra's launcher."""
+"""Shares of a job as tasks for other processes, which Hydra's launcher starts."""
 
 import os
 import shutil
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from hookrun.errors import BadInput, HookrunError, RunFailed, UnreadableSample, explain
+from hookrun.errors import BadInput, HookrunError, RunFailed, explain
 from hookrun.runner.bench import Supplied
-from hookrun.runner.claiming import TASK
+from hookrun.runner.job.claiming import TASK
+from hookrun.runner.job.plan import Plan, PlannedPass
+from hookrun.runner.job.sameness import origins_differ
+from hookrun.runner.job.shares import Share, compute, in_shard, missing
+from hookrun.runner.job.space import disk_error
 from hookrun.runner.machine import share_machine
 from hookrun.runner.passes import Pass
-from hookrun.runner.plan import PlannedPass, shard_range
-from hookrun.runner.sameness import origins_differ
-from hookrun.runner.space import disk_error
+from hookrun.runner.progress import progress_bar
 from hookrun.schema import Run
 from hookrun.store.disk import load_json, save_json
 from hookrun.store.work import Work
-from hookrun.store.writer import COMMIT_SECONDS, Writer
+from hookrun.store.writer import COMMIT_SECONDS
 
 Launch = Callable[[list[Callable[[], None]]], None]
 
 
-def missing(planned: PlannedPass, work: Work) -> NDArray[np.bool_]:
-    """A flag for each sample that has yet to be computed."""
-    if work.merging.exists():
-        return np.zeros(planned.samples, bool)
-    return ~work.folder(planned.name).finished(planned.samples, count_unreadable=planned.skips_unreadable)
+def compute_elsewhere(plan: Plan, shares: Sequence[Share], work: Work, launch: Launch, parallel_here: int) -> None:
+    """Returns when every task has ended, with their failures added to the plan's."""
 
+    def finished() -> int:
+        return sum(work.folder(planned.name).count_samples() for planned in plan.passes)
 
-def in_shard(flags: NDArray[np.bool_], shard: int, shards: int) -> Sequence[int]:
-    """The flagged positions that belong to a shard."""
-    own = shard_range(len(flags), shard, shards)
-    found = np.flatnonzero(flags[own.start : own.stop]) + own.start
-    is_unbroken = found.size and found[-1] - found[0] + 1 == found.size
-    return range(int(found[0]), int(found[-1]) + 1) if is_unbroken else found.tolist()
-
-
-def compute(planned: PlannedPass, work: Work, indices: Sequence[int], progress: Callable[[int], object]) -> None:
-    folder, record = work.folder(planned.name), planned.record()
-    folder.save_record(record)
-    try:
-        with Writer(folder.path, record, progress) as writer, closing(planned.built.chunks(indices)) as chunks:
-            for fetch in chunks:
-                writer.add(fetch)
-    except UnreadableSample:
-        work.met_unreadable.touch()
-        raise
-    finally:
-        planned.built.release()
+    before, total = finished(), sum(len(share.indices) for share in shares)
+    parallel = min(parallel_here, len(shares))
+    with _ticket(work) as ticket, progress_bar("Recording", total) as bar:
+        with _polling(lambda: bar.update(min(finished() - before, total) - bar.n)):
+            launch(
+                [_Task(p.runs, p.command, p.digests, shard, parallel, work.output, ticket) for p, shard, _ in shares]
+            )
+        failed = _failures(ticket)
+    plan.failures += [(p.runs, failed[p.runs[0].index]) for p in plan.passes if p.runs[0].index in failed]
 
 
 class _CalledOff(Exception):
@@ -63,18 +50,17 @@ class _CalledOff(Exception):
 
 
 @dataclass
-class Task:
+class _Task:
     """One shard of one pass, for another process. It goes on only while its launcher's ticket exists."""
 
     runs: list[Run]
-    supplied: Supplied
     command: str
     digests: dict[str, Any]
     shard: int
     parallel_here: int
-    folder: Path  # the launcher's own, since the config's paths may be relative
     output: Path
     ticket: Path
+    folder: Path = field(default_factory=Path.cwd)  # the launcher's own, since the config's paths may be relative
 
     def __call__(self) -> None:
         os.chdir(self.folder)
@@ -102,7 +88,7 @@ class Task:
     def _compute(self, work: Work) -> None:
         if self.parallel_here > 1:
             share_machine(work.locks.slot % self.parallel_here, self.parallel_here)
-        planned = PlannedPass(self.runs, Pass(self.runs, self.supplied), self.command)
+        planned = PlannedPass(self.runs, Pass(self.runs, Supplied()), self.command)
         if difference := origins_differ([{"config": {}, **self.digests}], [{"config": {}, **planned.digests}]):
             raise BadInput(f"A worker did not build what was planned: {difference}.")
         self._check_ticket()
@@ -116,7 +102,7 @@ class Task:
 
 
 @contextmanager
-def launch_ticket(work: Work) -> Iterator[Path]:
+def _ticket(work: Work) -> Iterator[Path]:
     ticket = work.path.absolute() / f"launch-{uuid.uuid4().hex[:8]}"
     ticket.mkdir()
     try:
@@ -125,14 +111,14 @@ def launch_ticket(work: Work) -> Iterator[Path]:
         shutil.rmtree(ticket, ignore_errors=True)
 
 
-def task_failures(ticket: Path) -> dict[int, HookrunError]:
+def _failures(ticket: Path) -> dict[int, HookrunError]:
     """By each pass's first run."""
     failures = map(load_json, sorted(ticket.glob("*.failure"), reverse=True))
     return {found["run"]: (BadInput if found["bad_input"] else RunFailed)(found["message"]) for found in failures}
 
 
 @contextmanager
-def polling(look: Callable[[], object]) -> Iterator[None]:
+def _polling(look: Callable[[], object]) -> Iterator[None]:
     """Calls `look` every few seconds on another thread, and once more at the end."""
     stop = threading.Event()
 

@@ -15,9 +15,8 @@ from hookrun.runner.requests import group_runs
 from hookrun.schema import Run
 from hookrun.store.disk import to_json
 
-Origin = dict[
-    str, Any
-]  # what a run's tensors depend on: `config`, and the digests of the weights, the user's code and the data
+# What a run's tensors depend on: `config`, and the digests of the weights, the user's code and the data.
+Origin = dict[str, Any]
 
 _MODEL_BUDGET = 2 << 30  # bytes of models that wait in memory for their turn; the others are built again
 _INCIDENTAL = ("device", "batch_size", "workers", "shards", "shard", "output", "overwrite", "strict")
@@ -70,6 +69,16 @@ class Plan:
         known = {index: origin for planned in self.passes for index, origin in planned.origins.items()}
         return [known.get(run.index) or config_origin(run) for run in self.runs]
 
+    def failure(self) -> HookrunError:
+        """The failures, as one error."""
+        if len(self.failures) == 1 and len(self.failures[0][0]) == len(self.runs):
+            return self.failures[0][1]
+        lines = [f"{self.name_runs(runs)} failed: {error}" for runs, error in self.failures[:10]]
+        if self.failures[10:]:
+            lines.append(f"{len(self.failures) - 10} more passes failed.")
+        kind = BadInput if all(isinstance(error, BadInput) for _, error in self.failures) else RunFailed
+        return kind("\n".join(lines))
+
     def name_runs(self, runs: Sequence[Run]) -> str:
         """Such as `Run 2 (seed=1)`, with the overrides that tell these runs from the others."""
         label = RunLabels(self.runs)(*runs)
@@ -105,7 +114,3 @@ def config_origin(run: Run) -> Origin:
         flat |= {f"{key}.{name}": item for name, item in value.items()} if is_group else {key: value}
     decisive = {key: value for key, value in flat.items() if key not in _INCIDENTAL + _MOVABLE}
     return {"config": json.loads(to_json(decisive))}
-
-
-def shard_range(samples: int, shard: int, shards: int) -> range:
-    return range(samples * shard // shards, samples * (shard + 1) // shards)

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from hookrun.errors import BadInput
-from hookrun.runner.plan import Origin, Plan
-from hookrun.runner.sameness import follow_mended_data, origins_differ, work_differs
+from hookrun.runner.job.plan import Origin, Plan
+from hookrun.runner.job.sameness import follow_mended_data, origins_differ, work_differs
 from hookrun.store.locks import Holder
 from hookrun.store.work import Work
 

@@ -1,15 +1,15 @@
 """Whether what is on the disk came from the same job, and if not, what differs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from hookrun.errors import BadInput, UnreadableSample
+from hookrun.errors import BadInput
 from hookrun.messages import count, log
-from hookrun.runner.plan import Origin, Plan, PlannedPass
-from hookrun.store import RunResults, open_results
+from hookrun.records import Identity
+from hookrun.runner.identity import changed_samples, is_same, stored_samples
+from hookrun.runner.job.plan import Origin, Plan, PlannedPass
+from hookrun.store import open_results
 from hookrun.store.disk import to_json
-from hookrun.store.segments import Identity
-from hookrun.store.skeleton import clean
 from hookrun.store.work import PassFolder
 
 _DIGESTS = {
@@ -18,7 +18,6 @@ _DIGESTS = {
     "code": "the file of the model's factory, or of the preprocessing, was edited",
     "data": "the data differs: samples were added, removed, renamed or changed",
 }
-_ROWS_AT_ONCE = 4096
 
 
 def origins_differ(old: Sequence[Origin], new: Sequence[Origin], ignoring: Iterable[str] = ()) -> str | None:
@@ -55,9 +54,7 @@ def file_differs(output: Path, origins: Sequence[Origin], passes: Sequence[Plann
         with open_results(output) as results:
             difference = origins_differ([run.provenance["job"] for run in results.runs], origins)
             for planned in passes:
-                difference = difference or _samples_differ(
-                    planned, _stored_samples(results.runs[planned.runs[0].index])
-                )
+                difference = difference or _samples_differ(planned, stored_samples(results.runs[planned.runs[0].index]))
             return difference
     except (BadInput, KeyError, TypeError, AttributeError):
         return "it is not a results file that this hookrun can read"
@@ -73,8 +70,8 @@ def follow_mended_data(plan: Plan, folders: Sequence[PassFolder]) -> bool:
     """Renumber the finished samples after the user mended or removed one. False if the data has none of them."""
     places = []
     for planned in plan.passes:
-        found = ((_identify(planned, index), index) for index in range(planned.samples))
-        places.append({(now[0], now[2]): (index, now) for now, index in found if now is not None})
+        found = ((planned.built.samples.identify(index), index) for index in range(planned.samples))
+        places.append({(now[0], now[2]): (index, now) for now, index in found})
     finished = (
         (name, digest) in place
         for place, folder in zip(places, folders, strict=True)
@@ -87,7 +84,7 @@ def follow_mended_data(plan: Plan, folders: Sequence[PassFolder]) -> bool:
     for place, folder in zip(places, folders, strict=True):
         for segment in folder.segments():
             matches = [(was, place.get((was[0], was[2]))) for was in segment.identities()]
-            indices = {now[0]: None for was, now in matches if now is not None and _is_same(was, now[1])}
+            indices = {now[0]: None for was, now in matches if now is not None and is_same(was, now[1])}
             if indices and len(indices) == len(matches):
                 segment.indices, segment.unreadable = list(indices), {}
                 segment.save()
@@ -99,31 +96,7 @@ def follow_mended_data(plan: Plan, folders: Sequence[PassFolder]) -> bool:
     return True
 
 
-def _stored_samples(run: RunResults) -> Iterator[tuple[int, Identity]]:
-    samples = run.samples
-    indices = (index for index in range(len(samples.id) + len(run.unreadable)) if index not in run.unreadable)
-    for start in range(0, len(samples.id), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        ids = samples.id[rows]
-        labels = samples.label[rows].tolist() if "label" in samples else [None] * len(ids)
-        for name, label, digest in zip(ids, labels, samples.digest[rows], strict=True):
-            yield next(indices), (name, label if label == label else None, digest)  # NaN where it had no label
-
-
 def _samples_differ(planned: PlannedPass, finished: Iterable[tuple[int, Identity]]) -> str | None:
-    for index, was in finished:
-        now = _identify(planned, index)
-        if now is None or not _is_same(was, now):
-            return f"the data differs: the sample {was[0]!r} has changed"
+    for _, (name, _, _) in changed_samples(planned.built.samples, finished):
+        return f"the data differs: the sample {name!r} has changed"
     return None
-
-
-def _identify(planned: PlannedPass, index: int) -> Identity | None:
-    try:
-        return planned.built.samples.identify(index) if index < planned.samples else None
-    except UnreadableSample:
-        return None
-
-
-def _is_same(was: Identity, now: Identity) -> bool:
-    return clean(was[0]) == clean(now[0]) and was[1] in (None, now[1]) and was[2] == now[2]
