@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,6 +37,13 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
         raise BadInput(f"{key}: {spec} is a {type(found).__name__}, not a function.")
     function: Callable[..., Any] = found
     return function
+
+
+def load_builder(target: str | None, group: str) -> Callable[..., Any]:
+    """The function that a group's `_target_` names."""
+    with blame(f"{group}._target_={target}"):
+        builder: Callable[..., Any] = pkgutil.resolve_name(str(target))
+    return builder
 
 
 def source_digest(spec: str) -> str | None:

@@ -67,7 +67,7 @@ def find_hooks(model: nn.Module, example_input: Any = None, **keywords: Any) -> 
         with Repairs().applied(layers), made:
             model(*args, **kwargs, **keywords)
         added = [entry.hook for entry in installed_hooks(layers) if entry.hook not in found]
-    return found + added + made.seen
+    return found + added + made.added
 
 
 def installed_hooks(layers: Layers) -> list[Installed]:
@@ -110,7 +110,7 @@ class TensorHooks(SeeThroughMode):
 
     def __init__(self, layers: Layers, muted: Callable[[Hook], bool] = lambda _: False) -> None:
         super().__init__()
-        self.seen: list[Hook] = []
+        self.added: list[Hook] = []
         self._layers, self._muted = layers, muted
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,8 +118,8 @@ class TensorHooks(SeeThroughMode):
             return function(*args, **kwargs)
         tensor: Tensor = args[0]
         hook = _describe(self._layers, name, [*args, *kwargs.values()][-1])
-        if hook not in self.seen:
-            self.seen.append(hook)
+        if hook not in self.added:
+            self.added.append(hook)
         if name == "register_hook" and (self._muted(hook) or not tensor.requires_grad):
             return torch.empty(0, requires_grad=True).register_hook(lambda _: None)
         return function(*args, **kwargs) if tensor.requires_grad else None

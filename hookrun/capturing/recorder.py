@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hookrun import trees
-from hookrun.batch import Batch
+from hookrun.batch import Arguments, Batch
 from hookrun.capturing.attention import AttentionMap, AttentionTap
 from hookrun.capturing.forcing import ForceGradients
 from hookrun.capturing.modes import Function, SeeThroughMode, named_arguments
@@ -23,7 +23,6 @@ from hookrun.records import Key
 from hookrun.sites import Layers
 
 Wanted = Mapping[str, Collection[str]]  # the kinds of tensor to take, by layer
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass
@@ -145,7 +144,7 @@ class Recorder:
         # A layer that works in place gets a copy, since autograd may have saved what its probe would overwrite.
         copied = self.wants_probe(layer, "gradient") and layer not in self.repairs.pure and not aliased
         if not (probed or copied or "input" in self.wanted[layer]):
-            return args, kwargs
+            return Arguments(args, kwargs)
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         alone = list(trees.leaves(given)) == [".0"]
 
@@ -160,13 +159,13 @@ class Recorder:
             return opened.rebuild(copy)
 
         taken = trees.map_leaves(each, given)
-        arguments = tuple(taken[index] for index in range(len(args))), {name: taken[name] for name in kwargs}
+        arguments = Arguments(tuple(taken[index] for index in range(len(args))), {name: taken[name] for name in kwargs})
         if not (aliased and probed):
             return arguments
         # The model needs the layer to see the original, so the gradient through it comes from a second call.
         self._entering, call.stand_ins = layer, []
-        call.side_output = self.layers[layer].forward(*arguments[0], **arguments[1])
-        return args, kwargs
+        call.side_output = self.layers[layer].forward(*arguments.args, **arguments.kwargs)
+        return Arguments(args, kwargs)
 
     def leave(self, layer: str, output: Any) -> Any:
         call = self.open.pop()

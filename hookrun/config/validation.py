@@ -30,7 +30,7 @@ METRICS = ("deletion", "insertion", "randomization")
 AXES = ("channel", "height", "width", "token", "feature", "head", "query", "key", "window")
 
 _AUTO = one_of("auto")
-_SIDES = one_or_list(whole(1, 1 << 16), range(1, 3))
+_SIDES = one_or_list(whole(1, 10_000), range(1, 3))
 
 
 def _output(value: Any) -> str:
@@ -38,6 +38,14 @@ def _output(value: Any) -> str:
     if path.endswith(("/", os.sep)) or os.path.isdir(path):
         raise Wrong("a file, not a folder", f" Type output={os.path.join(path, 'results.h5')}")
     return path
+
+
+def _classes(value: Any) -> Any:
+    if isinstance(value, dict):
+        if {str(index) for index in value.values()} != set(map(str, range(len(value)))):
+            raise Wrong("names with their indices, counted from 0 without a gap")
+        value = sorted(value, key=lambda name: int(value[name]))
+    return one_or_list(checks.text, range(1, 100_001))(value)
 
 
 def _hooks(value: Any) -> dict[str, list[str]]:
@@ -66,7 +74,7 @@ CHECKS: dict[str, Check] = {
     "dataset.root": checks.path,
     "dataset.input_column": checks.text,
     "dataset.label_column": checks.text,
-    "dataset.classes": one_or_list(checks.text, range(1, 100_001)),
+    "dataset.classes": _classes,
     "dataset.name": checks.text,
     "dataset.split": checks.text,
     "dataset.factory": checks.function,

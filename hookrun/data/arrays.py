@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from hookrun import trees
-from hookrun.batch import Sample
+from hookrun.batch import Arguments, Sample
 from hookrun.data import columns
 from hookrun.data.arrayfiles import read_arrays
 from hookrun.data.digests import content_digest, content_size
 from hookrun.data.feeding import as_tensors
 from hookrun.data.labels import clean, given_classes, number_labels
-from hookrun.data.routing import Call, Router, is_numeric
+from hookrun.data.routing import Router, is_numeric
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.errors import BadInput, UnreadableSample
 from hookrun.messages import log
@@ -20,19 +20,13 @@ from hookrun.records import Identity
 from hookrun.schema import Config
 from hookrun.subject import Subject
 
-_KEYS = ("input_column", "label_column", "classes")
 _CLASS_LISTS = ("classes", "classnames", "labelnames")
 
 
 def open_arrays(config: Config, subject: Subject) -> Samples:
-    check_keys(config.dataset, "arrays", "path", *_KEYS)
+    check_keys(config.dataset, "arrays", "path", *columns.KEYS)
     path = dataset_path(config.dataset, "arrays")
     return Arrays(config, subject, read_arrays(path), {"kind": "arrays", "path": str(path)})
-
-
-def from_memory(config: Config, subject: Subject, supplied: Any) -> Samples:
-    check_keys(config.dataset, "arrays given from Python", *_KEYS)
-    return Arrays(config, subject, supplied, {"kind": "arrays"})
 
 
 class Arrays(Samples):
@@ -47,7 +41,7 @@ class Arrays(Samples):
         free = [name for name in arrays if name not in (*router.claimed(arrays), dataset.input_column, *positional)]
         choices = arrays if dataset.label_column else free
         label_key = columns.find(choices, columns.LABELS, dataset.label_column, "dataset.label_column", source)
-        id_key = next((name for name in free if columns.simplify(name) in columns.IDS), None)
+        id_key = columns.find_ids(free)
 
         inputs = {
             name: array for name, array in arrays.items() if name not in (label_key, id_key) and is_numeric(array)
@@ -79,13 +73,13 @@ class Arrays(Samples):
         row = self._row(index)
         sample = self._blank(index, content_digest(row))
         sample.extras = row
-        call = Call(tuple(row[name] for name in self._positional), {})
+        call = Arguments(tuple(row[name] for name in self._positional), {})
         if not self._positional:
             call = self._feeder.router.from_mapping({name: row[name] for name in self._inputs})
         elif self._transforms:  # it gets the one input, or a dict of several
             stored = call.args[0] if len(call.args) == 1 else {name: row[name] for name in self._positional}
             made = self._feeder.transform(stored, sample)
-            call = self._feeder.router.from_mapping(made) if isinstance(made, Mapping) else Call((made,), {})
+            call = self._feeder.router.from_mapping(made) if isinstance(made, Mapping) else Arguments((made,), {})
         return self._feeder.fill(sample, call, self.where(index))
 
     def _row(self, index: int) -> dict[str, Any]:

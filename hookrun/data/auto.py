@@ -1,11 +1,6 @@
 """The kind of dataset, told from what the user pointed at."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 from hookrun.data import arrayfiles, arrays, custom, examples, folder, manifest, pictures, synthetic, text
 from hookrun.data.samples import Samples, dataset_path
@@ -30,12 +25,6 @@ def open_auto(config: Config, subject: Subject) -> Samples:
     if dataset.shape or intake.takes == "arrays" or (intake.takes == "text" and intake.tokenizer is None):
         return synthetic.open_synthetic(config, subject)
     return examples.open_examples(config, subject)
-
-
-def open_supplied(config: Config, subject: Subject, supplied: Any) -> Samples:
-    if isinstance(supplied, Tensor | np.ndarray | Mapping):
-        return arrays.from_memory(config, subject, supplied)
-    return custom.from_object(config, subject, supplied)
 
 
 def _open_path(config: Config, subject: Subject, path: Path) -> Samples:

@@ -17,6 +17,7 @@ LABELS = (
     *("classname", "labelname", "classlabel", "category"),
 )
 IDS = ("id", "ids", "sampleid", "sampleids")
+KEYS = ("input_column", "label_column", "classes")  # of `dataset`, for whatever has columns
 NONE = "none"  # dataset.label_column=none: there are no labels
 
 
@@ -41,6 +42,10 @@ def find(names: Iterable[str], usual: Sequence[str], chosen: str | None, key: st
     if len(found) > 1:
         log.warning("%s: using %r, not %s. %s= chooses.", source, found[0], listed(found[1:]), key)
     return found[0] if found else None
+
+
+def find_ids(names: Iterable[str]) -> str | None:
+    return next((name for name in names if simplify(name) in IDS), None)
 
 
 def listed(names: Iterable[str]) -> str:

@@ -1,34 +1,30 @@
 """The user's own Dataset or DataLoader: made by a factory, or handed over from Python."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, default_collate
 
 from hookrun import trees
-from hookrun.batch import Sample
-from hookrun.data import arrays, columns
+from hookrun.batch import Arguments, Sample
+from hookrun.data import arrays, columns, loaders
 from hookrun.data.digests import content_digest, content_size
 from hookrun.data.labels import clean, given_classes, number_names, whole_number
-from hookrun.data.routing import Call, is_numeric
+from hookrun.data.routing import is_numeric
 from hookrun.data.samples import Samples, check_keys
 from hookrun.errors import BadInput, UnreadableSample, explain
-from hookrun.messages import log
 from hookrun.schema import Config
 from hookrun.seeding import sample_seed, seeded
 from hookrun.subject import Subject
 from hookrun.usercode import blame, load_function, source_digest
 
-_KEYS = ("input_column", "label_column", "classes")
 _TRIES = 16  # unreadable items to look past for one that shows what the dataset holds
 
 
 def open_custom(config: Config, subject: Subject) -> Samples:
-    check_keys(config.dataset, "a dataset from a factory (use dataset.kwargs)", "factory", "kwargs", *_KEYS)
+    check_keys(config.dataset, "a dataset from a factory (use dataset.kwargs)", "factory", "kwargs", *columns.KEYS)
     spec = config.dataset.factory
     if not spec:
         raise BadInput("dataset=custom needs dataset.factory=file.py:fn.")
@@ -37,16 +33,21 @@ def open_custom(config: Config, subject: Subject) -> Samples:
     with blame(f"dataset.factory={spec}"), seeded(config.seed):
         made = factory(**config.dataset.kwargs)
     provenance = {"kind": "custom", "factory": spec, "factory_sha256": source_digest(spec)}
-    if isinstance(made, Tensor | np.ndarray | Mapping) or _is_tuple_of_arrays(made):
-        return arrays.Arrays(config, subject, made, provenance)
-    return Items(config, subject, made, provenance)
+    return (arrays.Arrays if _is_arrays(made) else Items)(config, subject, made, provenance)
 
 
-def from_object(config: Config, subject: Subject, supplied: Any) -> Samples:
-    if _is_tuple_of_arrays(supplied):
-        return arrays.from_memory(config, subject, supplied)
-    check_keys(config.dataset, "a dataset given from Python", *_KEYS)
+def open_supplied(config: Config, subject: Subject, supplied: Any) -> Samples:
+    if _is_arrays(supplied):
+        check_keys(config.dataset, "arrays given from Python", *columns.KEYS)
+        return arrays.Arrays(config, subject, supplied, {"kind": "arrays"})
+    check_keys(config.dataset, "a dataset given from Python", *columns.KEYS)
     return Items(config, subject, supplied, {"kind": "custom", "type": type(supplied).__name__})
+
+
+def _is_arrays(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return bool(value) and all(isinstance(part, Tensor | np.ndarray) for part in value)
+    return isinstance(value, Tensor | np.ndarray | Mapping)
 
 
 class Items(Samples):
@@ -59,9 +60,9 @@ class Items(Samples):
         self._keys, self._reads_text = config.dataset, subject.intake.takes == "text"
         self._columns: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
         with blame(f"Reading {self._name}"), seeded(config.seed):
-            dataset, self._collate = _unwrapped(source)
-            self._dataset = _indexable(dataset, config.dataset.limit, self._name)
-            self._order = _order(source, len(self._dataset))
+            dataset, self._collate = loaders.unwrapped(source)
+            self._dataset = loaders.indexable(dataset, config.dataset.limit, self._name)
+            self._order = loaders.visiting_order(source, len(self._dataset))
         ids = None if isinstance(self._order, range) else [str(position) for position in self._order]
         classes = given_classes(config.dataset) or _declared_classes(dataset)
         super().__init__(config, subject, len(self._order), provenance, ids=ids, class_names=classes)
@@ -91,7 +92,7 @@ class Items(Samples):
         try:
             item = self._dataset[self._order[index]]
             if self._collate is not None:
-                item = _first_of_batch(self._collate([item]))
+                item = loaders.first_of_batch(self._collate([item]))
             if isinstance(item, Image.Image):
                 item.load()
         except (BadInput, MemoryError):
@@ -110,7 +111,7 @@ class Items(Samples):
         sample = self._blank(index, digest)
         return self._feeder.fill(sample, self._split(item, sample), self.where(index))
 
-    def _split(self, item: Any, sample: Sample) -> Call:
+    def _split(self, item: Any, sample: Sample) -> Arguments:
         """The part of `item` that goes to the model. The rest goes into `sample`."""
         if isinstance(item, Mapping):
             return self._split_mapping(item, sample)
@@ -119,7 +120,7 @@ class Items(Samples):
                 f"dataset.input_column and .label_column pick from dicts, which {self._name} does not yield."
             )
         if not isinstance(item, tuple | list) or all(isinstance(part, int | float) for part in item):
-            return Call((item,), {})
+            return Arguments((item,), {})
         rest: Sequence[Any]
         if isinstance(item[0], Mapping) and len(item) == 2 and not isinstance(item[1], Mapping):  # (inputs, label)
             call, rest = self._split_mapping(item[0], sample), item[1:]
@@ -131,7 +132,7 @@ class Items(Samples):
             sample.label = None if self._keys.label_column else self._class_of(rest[0], sample)
         return call
 
-    def _split_mapping(self, item: Mapping[str, Any], sample: Sample) -> Call:
+    def _split_mapping(self, item: Mapping[str, Any], sample: Sample) -> Arguments:
         router, chosen = self._feeder.router, self._keys.input_column
         label_key, id_key = self._label_and_id_keys(tuple(map(str, item)))
         sample.extras |= item
@@ -140,7 +141,7 @@ class Items(Samples):
         if id_key is not None:
             sample.id = clean(item[id_key].tolist() if hasattr(item[id_key], "tolist") else item[id_key])
         if chosen:
-            return Call((item[str(columns.find(item, (), chosen, "dataset.input_column", self._name))],), {})
+            return Arguments((item[str(columns.find(item, (), chosen, "dataset.input_column", self._name))],), {})
         claimed = router.claimed(item)
         inputs = {key: value for key, value in item.items() if is_numeric(value) or key in claimed}
         if self._reads_text and "input_ids" not in item:
@@ -155,7 +156,7 @@ class Items(Samples):
             free = [key for key in keys if key not in (*self._feeder.router.claimed(keys), self._keys.input_column)]
             self._columns[keys] = (
                 columns.find(keys if chosen else free, columns.LABELS, chosen, "dataset.label_column", self._name),
-                next((key for key in free if columns.simplify(key) in columns.IDS), None),
+                columns.find_ids(free),
             )
         return self._columns[keys]
 
@@ -167,64 +168,6 @@ class Items(Samples):
     def _extent(self) -> tuple[int, object]:
         # An item costs a call into the user's code, however small it is.
         return max(self._item_bytes, 2**15) * len(self), None
-
-
-def _is_tuple_of_arrays(value: Any) -> bool:
-    return isinstance(value, tuple) and bool(value) and all(isinstance(part, Tensor | np.ndarray) for part in value)
-
-
-def _unwrapped(source: Any) -> tuple[Any, Callable[[list[Any]], Any] | None]:
-    """A DataLoader's dataset, and its `collate_fn` if that is the user's own."""
-    if not isinstance(source, DataLoader):
-        return source, None
-    if source.batch_sampler is None:
-        raise BadInput("A DataLoader with batch_size=None may yield samples or batches. Give a dataset of samples.")
-    return source.dataset, None if source.collate_fn is default_collate else source.collate_fn
-
-
-def _indexable(dataset: Any, limit: int | None, name: str) -> Any:
-    if (
-        isinstance(dataset, Sized)
-        and hasattr(dataset, "__getitem__")
-        and not isinstance(dataset, IterableDataset | str)
-    ):
-        return dataset
-    if not isinstance(dataset, Iterable) or isinstance(dataset, str):
-        raise BadInput(f"{name} is or gives a {type(dataset).__name__}, not a Dataset, a DataLoader or an array.")
-    if limit is None and not isinstance(dataset, Sized):
-        raise BadInput(f"{name} is a stream, which is held in memory and may never end. Set dataset.limit=.")
-    return [trees.map_tensors(Tensor.clone, item) for item in islice(dataset, limit)]
-
-
-def _order(source: Any, count: int) -> Sequence[int]:
-    """The positions in the dataset that a DataLoader would visit, but never shuffled."""
-    if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
-        return range(count)
-    sampler = getattr(source.batch_sampler, "sampler", source.batch_sampler)
-    if isinstance(sampler, SubsetRandomSampler) or (isinstance(sampler, RandomSampler) and len(sampler) == count):
-        log.warning(
-            "The DataLoader shuffles. hookrun takes the same samples in the dataset's order; ids are positions."
-        )
-        return sorted(map(int, sampler.indices)) if isinstance(sampler, SubsetRandomSampler) else range(count)
-    visited = [int(position) for batch in source.batch_sampler or () for position in batch]
-    return range(count) if visited == list(range(count)) else visited
-
-
-def _first_of_batch(batch: Any) -> Any:
-    """The one sample of a batch that the user's `collate_fn` made."""
-    if isinstance(batch, Tensor | np.ndarray):
-        if batch.shape[:1] != (1,):
-            raise BadInput(
-                f"collate_fn made the shape {tuple(batch.shape)} of one sample. The batch axis must be first."
-            )
-        return batch[0]
-    if isinstance(batch, Mapping):
-        return {key: _first_of_batch(value) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        if len(batch) == 1 and getattr(batch[0], "shape", ())[:1] != (1,):  # a list with an entry for each sample
-            return batch[0]
-        return tuple(map(_first_of_batch, batch))
-    return batch
 
 
 def _declared_classes(dataset: Any) -> list[str] | None:

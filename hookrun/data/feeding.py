@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hookrun.batch import Sample
+from hookrun.batch import Arguments, Sample
 from hookrun.data.pictures import to_rgb
-from hookrun.data.routing import Call, Router
+from hookrun.data.routing import Router
 from hookrun.errors import BadInput, HookrunError, UnreadableSample, explain
 from hookrun.schema import Config
 from hookrun.subject import Subject
@@ -35,7 +35,7 @@ class Feeder:
                 "one, or give preprocess.factory=file.py:fn, which returns a tokenizer or turns a text into a tensor."
             )
 
-    def fill(self, sample: Sample, call: Call, where: str) -> Sample:
+    def fill(self, sample: Sample, call: Arguments, where: str) -> Sample:
         """Set the sample's arguments from `call`, whose pictures and texts are preprocessed first."""
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
@@ -52,7 +52,7 @@ class Feeder:
             else:
                 kwargs[name] = value
         sample.args, sample.kwargs = tuple(args), kwargs
-        self._mark_sequence(sample, per_token | self.router.named(Call(sample.args, kwargs)))
+        self._mark_sequence(sample, per_token | self.router.named(Arguments(sample.args, kwargs)))
         return sample
 
     def transform(self, stored: Any, sample: Sample) -> Any:

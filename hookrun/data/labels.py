@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hookrun.errors import BadInput
@@ -20,15 +20,13 @@ _WITHOUT = "go without labels: dataset.label_column=none"
 
 
 def given_classes(dataset: DatasetConfig) -> list[str] | None:
-    """`dataset.classes`: a list of names, a mapping of names to indices, or a file with a name on each line."""
+    """`dataset.classes`: a list of names, or a file with a name on each line."""
     classes = dataset.classes
     if classes is None:
         return None
     if isinstance(classes, str):
         classes = [line for line in read_lines(existing_path(classes, "dataset.classes")) if line.strip()]
-    elif isinstance(classes, Mapping) and set(classes.values()) == set(range(len(classes))):
-        classes = sorted(classes, key=classes.__getitem__)
-    if not isinstance(classes, list | tuple) or not classes:
+    if not classes:
         raise BadInput("dataset.classes must list the class names in the model's order, as [cat,dog], or name a file.")
     return [clean(name) for name in classes]
 

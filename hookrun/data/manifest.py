@@ -21,7 +21,7 @@ from hookrun.textfiles import existing_path
 
 def open_manifest(config: Config, subject: Subject) -> Samples:
     dataset, intake = config.dataset, subject.intake
-    check_keys(dataset, "a manifest", "path", "root", "input_column", "label_column", "classes")
+    check_keys(dataset, "a manifest", "path", "root", *columns.KEYS)
     path = dataset_path(dataset, "manifest")
     reads_text = intake.takes == "text"
     usual = columns.TEXTS if reads_text else columns.PATHS + (columns.TEXTS if intake.transform_is_users else ())
@@ -47,8 +47,8 @@ def open_manifest(config: Config, subject: Subject) -> Samples:
     provenance = {"kind": "manifest", "path": str(path), "input_column": input_column, "label_column": label_column}
 
     if reads_text or (intake.transform_is_users and not any(name.lower().endswith(SUFFIXES) for name in inputs)):
-        check_keys(dataset, "a table of texts", "path", "input_column", "label_column", "classes")
-        id_column = next((name for name in table.header if columns.simplify(name) in columns.IDS), None)
+        check_keys(dataset, "a table of texts", "path", *columns.KEYS)
+        id_column = columns.find_ids(table.header)
         ids = [clean(value) for value in table.column(id_column)] if id_column else None
         return Texts(config, subject, inputs, provenance, ids=ids if ids and all(ids) else None, **known)
     root = existing_path(dataset.root, "dataset.root") if dataset.root else path.parent

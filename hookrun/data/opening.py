@@ -1,26 +1,22 @@
 """From a config to `Samples`, through the function that `dataset._target_` names."""
 
-import pkgutil
 from typing import Any
 
-from hookrun.data import auto
+from hookrun.data.custom import open_supplied
 from hookrun.data.samples import Samples
 from hookrun.errors import BadInput
 from hookrun.messages import log
 from hookrun.schema import Config
 from hookrun.subject import Subject
-from hookrun.usercode import blame
+from hookrun.usercode import load_builder
 
 
 def open_samples(config: Config, subject: Subject, supplied: Any = None) -> Samples:
     """The configured samples, or those `supplied` from Python: arrays, a Dataset or a DataLoader."""
     if supplied is not None:
-        samples = auto.open_supplied(config, subject, supplied)
+        samples = open_supplied(config, subject, supplied)
     else:
-        target = config.dataset._target_
-        with blame(f"dataset._target_={target}"):
-            opener = pkgutil.resolve_name(target) if target else auto.open_auto
-        samples = opener(config, subject)
+        samples = load_builder(config.dataset._target_, "dataset")(config, subject)
     _check_weights(subject, samples)
     _check_preprocessing(config, subject, samples)
     _check_class_order(config, subject, samples)

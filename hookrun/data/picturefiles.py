@@ -5,10 +5,9 @@ import stat
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
-from hookrun.batch import Sample
+from hookrun.batch import Arguments, Sample
 from hookrun.data.digests import file_digest
 from hookrun.data.pictures import decode
-from hookrun.data.routing import Call
 from hookrun.data.samples import Samples
 from hookrun.errors import UnreadableSample
 from hookrun.records import Identity
@@ -57,7 +56,7 @@ class PictureFiles(Samples):
             reason = f"there is no file {self._paths[index]}" if isinstance(error, FileNotFoundError) else str(error)
             listed = f" ({self._places[index]})" if self._places else ""
             raise UnreadableSample(self._id(index), f"{reason or type(error).__name__}{listed}") from error
-        return self._feeder.fill(self._blank(index, digest), Call((image,), {}), self.where(index))
+        return self._feeder.fill(self._blank(index, digest), Arguments((image,), {}), self.where(index))
 
     def _open(self, index: int) -> BinaryIO:
         if not stat.S_ISREG(os.stat(self._paths[index]).st_mode):  # opening a pipe would wait for ever

@@ -3,23 +3,19 @@
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from inspect import Parameter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from hookrun.batch import Arguments
 from hookrun.data import columns
 from hookrun.errors import BadInput
 from hookrun.messages import log
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _WHOLE_ITEM_NAMES = ("batch", "sample", "item", "inputs", "data", "features")
-
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 class Router:
@@ -41,17 +37,17 @@ class Router:
         """The keys that are inputs even if their names suggest a label or an id, as in `forward(x, y)`."""
         return [key for key in keys if key in self._required or (key in self._named and key in ("y", "ids"))]
 
-    def named(self, call: Call) -> dict[str, Any]:
+    def named(self, call: Arguments) -> dict[str, Any]:
         return {parameter.name: arg for parameter, arg in zip(self._positional, call.args, strict=False)} | call.kwargs
 
-    def from_mapping(self, inputs: Mapping[str, Any]) -> Call:
+    def from_mapping(self, inputs: Mapping[str, Any]) -> Arguments:
         """The call for named `inputs`, which hold no label or id."""
         kwargs = {key: value for key, value in inputs.items() if key in self._named}
         others = [key for key in inputs if key not in kwargs]
         missing = [name for name in self._required if name not in kwargs]
         first = self._positional[0] if self._positional else None
         if first is not None and missing == [first.name] and not kwargs and _takes_whole_item(first, inputs):
-            return Call((dict(inputs),), {})
+            return Arguments((dict(inputs),), {})
         first_is_open = first is not None and first.name not in kwargs and (not kwargs or first.name in missing)
         only_passes_on = first is None and self._any_args and len(inputs) == 1
         main = _main_key(inputs, others) if first_is_open or only_passes_on else None
@@ -65,9 +61,9 @@ class Router:
                 f"The samples have {', '.join(inputs) or 'no tensors'}, and {self._model}.forward takes "
                 f"({', '.join(self._signature.parameters)}). Name them alike, or pick one with dataset.input_column=."
             )
-        return Call(() if main is None else (inputs[main],), kwargs)
+        return Arguments(() if main is None else (inputs[main],), kwargs)
 
-    def from_sequence(self, item: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
+    def from_sequence(self, item: Sequence[Any]) -> tuple[Arguments, Sequence[Any]]:
         """The call for a tuple, and what is left of it: first the label, if there is one."""
         required = sum(parameter.default is Parameter.empty for parameter in self._positional)
         if len(item) < required:
@@ -90,7 +86,7 @@ class Router:
                 taken,
                 self._model,
             )
-        return Call(tuple(item[:taken]), {}), item[taken:]
+        return Arguments(tuple(item[:taken]), {}), item[taken:]
 
     def _has_room(self, position: int, value: Any) -> bool:
         if position >= len(self._positional):

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from hookrun.batch import Sample
+from hookrun.batch import Arguments, Sample
 from hookrun.data.digests import content_digest
-from hookrun.data.routing import Call
 from hookrun.data.samples import Samples, check_keys
 from hookrun.errors import BadInput
 from hookrun.schema import Config
@@ -33,7 +32,7 @@ class Synthetic(Samples):
 
     def _load(self, index: int) -> Sample:
         value = self._make(torch.Generator().manual_seed(sample_seed(self._seed, index)))
-        call = Call((), dict(value)) if isinstance(value, Mapping) else Call((value,), {})
+        call = Arguments((), dict(value)) if isinstance(value, Mapping) else Arguments((value,), {})
         sample = self._feeder.fill(self._blank(index, content_digest(value)), call, self.where(index))
         if sample.mask is not None and sample.padding is None:
             sample.padding = {name: 0 for name in sample.kwargs if name not in self._constants}

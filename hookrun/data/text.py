@@ -5,9 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from hookrun.batch import Sample
+from hookrun.batch import Arguments, Sample
 from hookrun.data.digests import content_digest
-from hookrun.data.routing import Call
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.messages import log
 from hookrun.records import Identity
@@ -52,7 +51,7 @@ class Texts(Samples):
         text = self._texts[index]
         sample = self._blank(index, content_digest(text))
         sample.extras["text"] = text
-        return self._feeder.fill(sample, Call((text,), {}), self.where(index))
+        return self._feeder.fill(sample, Arguments((text,), {}), self.where(index))
 
 
 def open_text(config: Config, subject: Subject) -> Samples:

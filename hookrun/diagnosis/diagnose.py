@@ -16,13 +16,13 @@ from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis.arrangement import TARGET, Arranged, Arrangement, output_key
 from hookrun.diagnosis.dry import DryRuns, ModelRaised
 from hookrun.diagnosis.gradients import GradientCheck
+from hookrun.diagnosis.listing import list_findings
 from hookrun.diagnosis.meanings import Geometry
 from hookrun.diagnosis.question import Diagnosis, Question
 from hookrun.diagnosis.silence import Silence
 from hookrun.diagnosis.watch import Watch, watch
 from hookrun.diagnosis.witness import Witness
 from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key, gradient_key, value_key, value_kind
-from hookrun.schema import TENSORS
 from hookrun.targets import Readout
 
 _NO_GRAD = Finding("no_grad", "modes.no_grad=true turns the graph off.", "modes.no_grad=auto", skips=True)
@@ -57,13 +57,13 @@ class _Examination:
     def conclude(self) -> Diagnosis:
         as_it_came, seen = self._get_model_going()
         witness, by_layer = self._get_layers_firing(as_it_came, seen)
-        readout = self._readout(seen)
+        readout = seen.heads.readout(seen.output, self.question, self.dry.layers.model)
         function = readout.values if callable(readout.target) and self.differentiates else None
         arrangement = Arrangement(self.dry, self.values_wanted, self.repairs, seen, self._geometry(seen), function)
         diagnosis, values = self._find_the_samples(arrangement, readout, seen)
         diagnosis.returned = witness.returned
         self._check_gradients(diagnosis, values, witness, seen)
-        diagnosis.findings = self._in_order(values, witness, by_layer, seen)
+        diagnosis.findings = list_findings(self.question.wanted, values, self.found, by_layer, diagnosis.attends)
         same_calls = all(order == witness.returned for order in arrangement.returned)
         all_fire = len({layer for layer, _ in witness.returned}) == len(self.question.wanted)
         if witness.returned and same_calls and all_fire and not seen.data_dependent and not diagnosis.needs_graph:
@@ -185,24 +185,6 @@ class _Examination:
             finding = Finding("output_moved", detail, "modes.fast_path=true")
             self.note((at, finding) for key in keys for at in (value_key(key), gradient_key(value_key(key))))
 
-    def _readout(self, seen: Watch) -> Readout:
-        question, paths = self.question, seen.heads.candidates(seen.output)
-        readout = Readout(question.target)
-        # Of several that are alike, only a tuple's first has a claim.
-        if len(paths) == 1 or paths[:1] == [".0"]:
-            tensor, declared = trees.leaves(seen.output)[paths[0]], question.has_logits
-            if declared is None and getattr(self.dry.layers.model, "num_classes", None) == 0:
-                declared = False
-            if declared is None:
-                declared = (
-                    paths[0] == ".logits" or question.target in ("label", "loss") or seen.heads.are_logits(tensor)
-                )
-            if declared or isinstance(question.target, int):  # an index is meant, whatever it indexes
-                readout = Readout(question.target, paths[0], probabilities=seen.heads.are_probabilities(tensor))
-        if not readout.exists and question.sum_if_no_logits:
-            readout.target = "sum"
-        return readout
-
     def _geometry(self, seen: Watch) -> Geometry:
         example = self.dry.examples[0]
         prefixes = [getattr(module, "num_prefix_tokens", None) for module in self.dry.layers.model.modules()]
@@ -260,37 +242,6 @@ class _Examination:
             if not (keys := [key for key in keys if value_key(key) not in reached]):
                 return
 
-    def _in_order(self, taken: Iterable[Key], witness: Witness, by_layer: dict[str, Finding], seen: Watch) -> Findings:
-        """An entry for each tensor asked for, and for no other."""
-        by_kind: dict[tuple[str, str], list[Key]] = {}
-        for key in taken:
-            by_kind.setdefault((key.layer, key.kind), []).append(key)
-        findings: Findings = {}
-        for layer, kinds in self.question.wanted.items():
-            common = [by_layer[layer]] if layer in by_layer else []
-            for kind in (kind for kind in TENSORS if kind in kinds):
-                keys = [key._replace(name=kind + key.path) for key in by_kind.get((layer, value_kind(kind)), [])]
-                for key in keys:
-                    findings[key] = [f for f in common + self.found.get(key, []) if _concerns(f, kind, kinds)]
-                if not keys:
-                    absent = [finding for finding in common if finding.skips] or [_no_tensor(kind, seen)]
-                    findings[Key(layer, 0, kind)] = absent
-        return findings
-
 
 def _on_fast_path(tensor: Tensor) -> bool:
     return tensor.is_nested and tensor.layout == torch.strided
-
-
-def _concerns(finding: Finding, kind: str, kinds: Iterable[str]) -> bool:
-    """A module backward hook's faults matter to those who asked for what it gives."""
-    as_module_hook = "input_gradient" in kinds and (kind == "input_gradient" or "activation" not in kinds)
-    return finding.cause != "module_hook_fails" or as_module_hook
-
-
-def _no_tensor(kind: str, seen: Watch) -> Finding:
-    if value_kind(kind) != "attention":
-        side = "is given" if value_kind(kind) == "input" else "returns"
-        return Finding("no_tensor", f"The layer {side} no tensor.", "Choose the layer before or after it.", True)
-    fix = f"layers=[{list(seen.fused)[-1]}]" if seen.fused else "Choose a layer that contains an attention block."
-    return Finding("no_tensor", "No attention map is computed inside this layer.", fix, skips=True)

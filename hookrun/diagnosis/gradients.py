@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from hookrun import trees
-from hookrun.batch import Sample
+from hookrun.batch import Arguments, Sample
 from hookrun.capturing.forcing import Cut
 from hookrun.capturing.hooks import Hook, TensorHooks, installed_hooks, lifted
 from hookrun.capturing.modes import SeeThroughMode
 from hookrun.capturing.probes import Opened, Value
-from hookrun.capturing.recorder import Arguments, Recorder, Wanted
+from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis.dry import DryRuns, ModelRaised, culprits, difference
 from hookrun.diagnosis.watch import Watch
@@ -91,7 +91,7 @@ class GradientCheck:
         cuts = self._cuts() if missing or seen.may_cut else {}
         yield from ((key, self._cut_finding(cuts[key], key in gradients)) for key in keys if key in cuts)
         yield from self._unreached([key for key in missing if key not in cuts])
-        yield from self._foreign_hooks(gradients, seen.seen + self._tensor_hooks.seen)
+        yield from self._foreign_hooks(gradients, seen.added + self._tensor_hooks.added)
 
     @contextmanager
     def _trial(

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hookrun import trees
+from hookrun.diagnosis.question import Question
+from hookrun.targets import Readout
 
 _LOGIT_NAMES = ("logits", "out", "output", "outputs", "prediction", "predictions", "pred")
 _PROJECTIONS = {"linear", "bilinear", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum"}
@@ -35,7 +37,20 @@ class Heads:
         elif name in (*_RESHAPES, "log_softmax") and given[0] in self._made_by:
             self._made_by[result] = "projection" if name == "log_softmax" else self._made_by[given[0]]
 
-    def candidates(self, output: Any) -> list[str]:
+    def readout(self, output: Any, question: Question, model: nn.Module) -> Readout:
+        paths, target = self._candidates(output), question.target
+        # Of several that are alike, only a tuple's first has a claim.
+        if len(paths) == 1 or paths[:1] == [".0"]:
+            tensor, declared = trees.leaves(output)[paths[0]], question.has_logits
+            if declared is None and getattr(model, "num_classes", None) == 0:
+                declared = False
+            if declared is None:
+                declared = paths[0] == ".logits" or target in ("label", "loss") or self._are_logits(tensor)
+            if declared or isinstance(target, int):  # an index is meant, whatever it indexes
+                return Readout(target, paths[0], probabilities=self._made_by.get(tensor) == "probabilities")
+        return Readout("sum" if question.sum_if_no_logits else target)
+
+    def _candidates(self, output: Any) -> list[str]:
         """The paths that could be the logits. In `(features, logits)` or `(picture, logits)`, only the second."""
         found = {p: t for p, t in trees.leaves(output).items() if isinstance(t, Tensor) and t.is_floating_point()}
         if named := [f".{name}" for name in _LOGIT_NAMES if f".{name}" in found]:
@@ -50,11 +65,8 @@ class Heads:
             found = {path: tensor for path, tensor in found.items() if sign(tensor)} or found
         return list(found)
 
-    def are_logits(self, tensor: Tensor) -> bool:
+    def _are_logits(self, tensor: Tensor) -> bool:
         """False where it was pooled or picked from normalised or recurrent features: an embedding."""
         name, size = self._last_weighted
         ends_in_head = not name or name in _PROJECTIONS or (name == "batch_norm" and size == tensor.numel())
         return ends_in_head or tensor in self._made_by
-
-    def are_probabilities(self, tensor: Tensor) -> bool:
-        return bool(self._made_by.get(tensor) == "probabilities")

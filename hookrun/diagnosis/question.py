@@ -26,27 +26,35 @@ class Question:
 class Diagnosis:
     repairs: Repairs
     readout: Readout
-    findings: Findings = field(default_factory=dict)  # has every tensor asked for, each layer's in their own order
-    layouts: dict[Key, Layout] = field(default_factory=dict)  # by `value_key`
+    examined: bool = True  # False where the model could not be run on parts of the user's batch
+
+    # The tensors asked for. All but `findings` and `only_alone` go by `value_key`.
+    findings: Findings = field(default_factory=dict)  # has every one of them, each layer's in their own order
+    layouts: dict[Key, Layout] = field(default_factory=dict)
+    floats: set[Key] = field(default_factory=set)
+    unsteady: set[Key] = field(default_factory=set)  # what some examples give and others do not
+    only_alone: set[Key] = field(default_factory=set)  # what is in the samples' order only when they run alone
+
+    # How a pass must run.
     needs_graph: bool = False
-    alone: bool = False  # the samples must be run one at a time
+    returned: list[tuple[str, int]] = field(default_factory=list)  # the calls, in the order in which they end
+    stop_after: tuple[str, int] | None = None  # the call after which nothing asked for happens
+
+    # Whether samples can share a batch.
+    alone: bool = False  # they must be run one at a time
     runs_alone: bool = True  # False for batch norm on flat features in training, which needs two
     coupled: bool = False
     random: bool = False
     data_dependent: bool = False  # a later batch may differ from the dry runs in ways that shapes do not show
     may_reorder: bool = False  # and may even have its samples in another order
-    stop_after: tuple[str, int] | None = None  # the call after which nothing asked for happens
-    returned: list[tuple[str, int]] = field(default_factory=list)  # the calls, in the order in which they end
-    attends: list[str] = field(default_factory=list)  # the layers that call a fused attention kernel themselves
+
+    # What else was seen of the model and the examples.
     picture: tuple[int, ...] | None = None  # the examples' height and width
     input_shapes: list[Any] = field(default_factory=list)  # the first example's
-    floats: set[Key] = field(default_factory=set)
-    unsteady: set[Key] = field(default_factory=set)  # what some examples give and others do not
-    only_alone: set[Key] = field(default_factory=set)  # what is in the samples' order only when they run alone
-    examined: bool = True  # False where the model could not be run on parts of the user's batch
     outputs: int = 1  # how many tensors the model returns
-    masks: bool = False  # the model treats some positions as padding
     classes: int | None = None
+    masks: bool = False  # the model treats some positions as padding
+    attends: list[str] = field(default_factory=list)  # the layers that call a fused attention kernel themselves
     largest_bytes: int = 0  # of any tensor that the model makes, for each sample
 
     def layout(self, key: Key) -> Layout | None:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from hookrun import trees
+from hookrun.batch import Arguments
 from hookrun.capturing.frames import model_line, torch_files
 from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.probes import open_leaf
-from hookrun.capturing.recorder import Arguments, Recorder, Wanted, version
+from hookrun.capturing.recorder import Recorder, Wanted, version
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis.dry import difference
 from hookrun.records import Finding, Key, gradient_key

@@ -1,14 +1,12 @@
 """From a config to a `Subject`, through the builder that `model._target_` names."""
 
-import pkgutil
-
 from torch import nn
 
 from hookrun.models import custom
 from hookrun.schema import Config
 from hookrun.seeding import seeded
 from hookrun.subject import Subject
-from hookrun.usercode import blame, source_digest
+from hookrun.usercode import load_builder, source_digest
 
 
 def build_model(config: Config, module: nn.Module | None = None) -> Subject:
@@ -18,11 +16,7 @@ def build_model(config: Config, module: nn.Module | None = None) -> Subject:
         if module is not None:
             subject = custom.adopt(config, module)
         else:
-            inferred = "custom" if config.model.factory else "from_timm"
-            target = config.model._target_ or f"hookrun.models.{inferred}.build"
-            with blame(f"model._target_={target}"):
-                builder = pkgutil.resolve_name(target)
-            subject = builder(config)
+            subject = load_builder(config.model._target_, "model")(config)
     subject.provenance |= {"name": subject.name, "weights": subject.weights}
     if subject.missing_weights:
         subject.provenance["missing_weights"] = subject.missing_weights

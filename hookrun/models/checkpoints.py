@@ -108,7 +108,10 @@ def _advice(nearest: _Candidate, wanted: Mapping[str, Tensor]) -> str:
     reshaped = _reshaped(nearest.tensors, wanted)
     sizes = {nearest.tensors[name].shape[:1] for name in reshaped}
     if len(sizes) == 1 and len(reshaped) <= 4 and (size := sizes.pop()) != wanted[reshaped[0]].shape[:1] and size:
-        return f"If it was trained on {size[0]} classes, add model.kwargs.num_classes={size[0]} (hf: num_labels)."
+        return (
+            f"If it was trained on {size[0]} classes, build the model with as many: model.kwargs.num_classes={size[0]} "
+            "for timm and torchvision, num_labels for hf, or whatever your own factory takes."
+        )
     return "Choose the model and model.kwargs that it was trained with, or build the model in a model.factory."
 
 

@@ -53,9 +53,9 @@ def adopt(config: Config, module: nn.Module) -> Subject:
 
 def _describe(subject: Subject, config: Config) -> None:
     if comes_from(subject.module, "transformers"):
-        from hookrun.models import from_hf
+        from hookrun.models.hf_intake import describe_own
 
-        from_hf.describe_own(subject, config)
+        describe_own(subject, config)
         return
     subject.has_logits, subject.has_class_token = declared_logits(subject.module), declared_class_token(subject.module)
     recipe = Recipe().in_grey() if _takes_grey(subject.module, config) else Recipe()

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
+from hookrun.messages import log
 from hookrun.schema import PreprocessConfig
 from hookrun.subject import MAX_PIXELS, Subject
 from hookrun.usercode import blame, load_function
@@ -20,7 +20,6 @@ from hookrun.usercode import blame, load_function
 Pair = tuple[int, int]  # height, width
 
 INTERPOLATIONS = {method.name.lower(): method for method in Image.Resampling}
-MAX_SIDE = 10_000
 
 
 @dataclass(frozen=True)
@@ -79,9 +78,10 @@ class Recipe:
         )
 
     def overridden(self, keys: PreprocessConfig) -> "Recipe":
-        recipe = self if keys.size is None else self.cropped_to(as_pair(_sides(keys.size, "size")))
+        recipe = self if keys.size is None else self.cropped_to(as_pair(keys.size))
         if keys.resize is not None:
-            resize = _sides(keys.resize, "resize")
+            sides = keys.resize if isinstance(keys.resize, list) else [keys.resize]
+            resize = as_pair(sides) if len(sides) == 2 else sides[0]
             recipe = replace(recipe, resize=resize)
             if recipe.size and min(as_pair(resize)) < min(recipe.size):
                 raise BadInput(
@@ -92,12 +92,7 @@ class Recipe:
             recipe = replace(recipe, mean=_per_channel(keys.mean, "mean", len(self.mean)))
         if keys.std is not None:
             recipe = replace(recipe, std=_per_channel(keys.std, "std", len(self.mean)))
-            if min(recipe.std) <= 0:
-                raise BadInput(f"preprocess.std={keys.std} must be positive.")
         if keys.interpolation is not None:
-            if keys.interpolation not in INTERPOLATIONS:
-                hint = did_you_mean(keys.interpolation, INTERPOLATIONS) or f" Use {', '.join(INTERPOLATIONS)}."
-                raise BadInput(f"preprocess.interpolation={keys.interpolation} is not known.{hint}")
             recipe = replace(recipe, interpolation=keys.interpolation)
         return recipe
 
@@ -161,15 +156,11 @@ def _margin(side: int, kept: int) -> int:
     return round((side - kept) / 2) if side >= kept else -((kept - side) // 2)
 
 
-def _sides(value: Any, key: str) -> int | Pair:
-    sides = list(value) if isinstance(value, list | tuple) else [value]
-    if len(sides) not in (1, 2) or not all(type(side) is int and 0 < side <= MAX_SIDE for side in sides):
-        raise BadInput(f"preprocess.{key}={value} must be a whole number from 1 to {MAX_SIDE:,}, or [height,width].")
-    return (sides[0], sides[1]) if len(sides) == 2 else int(sides[0])
-
-
 def _per_channel(value: Any, key: str, channels: int) -> tuple[float, ...]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    if len(values) not in (1, channels) or not all(type(v) in (int, float) and math.isfinite(v) for v in values):
+    values = value if isinstance(value, list) else [value]
+    if len(values) not in (1, channels):
         raise BadInput(f"preprocess.{key}={value} must be one number, or one for each of the {channels} channel(s).")
+    if max(values) > 2:
+        scaled = ",".join(f"{each / 255:.4g}" for each in values)
+        log.warning("preprocess.%s applies to pixels from 0 to 1. If yours is for 0 to 255, type [%s].", key, scaled)
     return tuple(map(float, values * (channels // len(values))))

@@ -3,6 +3,7 @@ import unicodedata
 import pytest
 from intake import loaded, opened, save_pictures
 
+from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput, UnreadableSample
 
 CLEAN = 'path,label\nin/a.png,dog\n"in/é, b.png",crème\n'
@@ -57,7 +58,12 @@ def test_columns_root_and_classes_can_be_chosen(read, tmp_path):
     table = "Title\nscan,kind,label\na.png,dog,x\na.png,747,y\n"
     keys = {"input_column": "Scan", "root": tmp_path / "in"}
     assert read(table, label_column="kind", classes=tmp_path / "classes.txt", **keys).labels == [2, 1]
-    assert read(table, label_column="kind", classes={"dog": 1, "747": 0}, **keys).labels == [1, 0]
+    assert read(
+        table,
+        label_column="kind",
+        classes=runs_from_keys({"dataset.classes": {"dog": 1, "747": 0}}).config.dataset.classes,
+        **keys,
+    ).labels == [1, 0]
     assert read(table, label_column="none", **keys).labels is None
 
 

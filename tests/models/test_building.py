@@ -127,8 +127,8 @@ def test_a_custom_model_imports_no_model_library():
 import sys, torch
 from hookrun.data import open_samples
 from hookrun.models import build_model
-from hookrun.schema import Config, ModelConfig
-config = Config(model=ModelConfig(factory="torch.nn:Identity"))
+from hookrun.config import runs_from_keys
+config = runs_from_keys({"model": "custom", "model.factory": "torch.nn:Identity"}).config
 subject = build_model(config)
 open_samples(config, subject).load(0), open_samples(config, subject, torch.zeros(2, 3)).load(0)
 assert not {"timm", "torchvision", "transformers"} & set(sys.modules)

@@ -5,6 +5,7 @@ import torchvision
 from intake import build, noise
 from torchvision import transforms
 
+from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput
 from hookrun.models import build_model
 from hookrun.models.preprocessing import Recipe
@@ -59,17 +60,17 @@ def test_overrides_mean_what_they_mean_in_torchvision(keys, resize, size, mean):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"size": 0}, "preprocess.size=0"),
+        ({"size": 0}, "preprocess.size must be"),
         ({"resize": 100}, "Lower preprocess.size too"),
         ({"std": [1, 2]}, "each of the 3"),
-        ({"std": 0}, "positive"),
+        ({"std": 0}, "above zero"),
         ({"interpolation": "bicubik"}, "Did you mean bicubic"),
         ({"size": 32, "factory": "torchvision.transforms:ToTensor"}, "preprocess.size has no effect"),
     ],
 )
 def test_bad_overrides_are_refused(keys, message):
     with pytest.raises(BadInput, match=message):
-        build_model(Config(preprocess=PreprocessConfig(**keys)), torch.nn.Identity())
+        build_model(runs_from_keys({"preprocess": keys}).config, torch.nn.Identity())
 
 
 def test_a_model_of_one_channel_gets_grey_pictures():
@@ -100,3 +101,8 @@ def test_the_picture_is_the_input_without_its_normalisation():
 def test_a_sliver_is_refused_before_it_is_scaled_to_gigabytes():
     with pytest.raises(ValueError, match="too narrow"):
         Recipe()(noise(1, 60_000))
+
+
+def test_a_mean_for_bytes_gets_a_warning_with_the_right_one(caplog):
+    Recipe().overridden(PreprocessConfig(mean=[127.5, 51, 255]))
+    assert "[0.5,0.2,1]" in caplog.text
