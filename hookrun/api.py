@@ -10,6 +10,7 @@ from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput, SkippedUnderStrict
 from hookrun.runner.bench import Supplied
 from hookrun.runner.job import run_job
+from hookrun.sites import Layers
 from hookrun.store import Results, open_results
 
 
@@ -22,6 +23,8 @@ def run(model: Any = None, dataset: Any = None, **keys: Any) -> Results:
     """
     supplied = Supplied()
     if isinstance(model, nn.Module):
+        if "layers" in keys:
+            keys["layers"] = Layers(model).as_patterns(keys["layers"])
         supplied.model, model = model, "custom"
     elif not isinstance(model, str | Mapping | None):
         raise BadInput(f"The model must be an nn.Module or a name, not a {type(model).__name__}.")

@@ -35,6 +35,14 @@ class Layers:
         parts = name.split(".")
         return [] if name == ROOT else [*(".".join(parts[:end]) for end in range(len(parts) - 1, 0, -1)), ROOT]
 
+    def as_patterns(self, given: Any) -> Any:
+        """What a Python caller gave for `layers`, with each of the model's modules as its name."""
+        if isinstance(given, list | tuple):
+            return [self.as_patterns(each) for each in given]
+        if isinstance(given, nn.Module) and self.name_of(given) is None:
+            raise BadInput(f"The {type(given).__name__} given in layers is no part of the model.")
+        return self.name_of(given) if isinstance(given, nn.Module) else given
+
     def select(self, patterns: Iterable[str]) -> dict[str, str]:
         """The name to store each matching layer under, to its first name."""
         return {name: self._first_names[id(self[name])] for pattern in patterns for name in self._match(pattern)}

@@ -1,76 +1,24 @@
 """What `hookrun.capture` yields."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.capturing.probes import Value
-from hookrun.capturing.recorder import Recorder
-from hookrun.diagnosis import Diagnosis
-from hookrun.diagnosis.gradients import UNUSED
 from hookrun.messages import did_you_mean
 from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 from hookrun.store import NotStored
 from hookrun.verdicts import Row, Tally, count_calls, report_rows, site_name
 
-_NOT_RUN = Finding("never_called", "It has not run in this block.", "Call the model inside the with block.", True)
-_NO_BACKWARD = Finding("no_target", "No backward pass has reached this forward pass.", "Call loss.backward().", True)
-_NO_GRAPH = Finding("no_grad", "The model was called with the graph off.", "Call it outside torch.no_grad().", True)
-_UNEXAMINED = Finding("batch_axis", "The arguments do not split into samples, so it is as the layer gave it.")
-_WHOLE = "In your own batch it cannot be put in the samples' order, so it is as the layer gave it."
-_SPLIT_ALONE = ("batch_axis", "no_batch_axis", "ragged")
+NOT_RUN = Finding("never_called", "It has not run in this block.", "Call the model inside the with block.", True)
 
 
-@dataclass
-class Take:
-    """One forward pass."""
+class Reading(NamedTuple):
+    """One layer's part of a forward pass, as it stands."""
 
-    recorder: Recorder
-    diagnosis: Diagnosis
-    count: int
-    mask: Tensor | None
-    output: Any
-
-    def __post_init__(self) -> None:
-        self._output_reached = False
-        for tensor in trees.tensors(self.output):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(self._note_backward)
-        self.output = None
-
-    def _note_backward(self, _: Any) -> None:
-        self._output_reached = True
-
-    def read(self, layer: str) -> tuple[dict[Key, Tensor], Findings]:
-        recorder, diagnosis = self.recorder, self.diagnosis
-        values = {key: value for key, value in recorder.values.items() if key.layer == layer}
-        findings = {key: list(found) for key, found in diagnosis.findings.items() if key.layer == layer}
-        backward = self._output_reached or any(probe.zero.grad is not None for probe in recorder.probes.values())
-        for key, probe in recorder.probes.items():
-            if key.layer == layer and probe.zero.grad is not None:
-                values[key] = probe.to_value(probe.zero.grad)
-            elif key.layer == layer and not any(finding.skips for finding in findings.get(key, ())):
-                findings.setdefault(key, []).append(UNUSED if backward else _NO_BACKWARD)
-        for found in findings.values():
-            found[:] = [_NO_GRAPH if finding.fix == "modes.no_grad=auto" else finding for finding in found]
-            if not recorder.calls[layer] and not any(finding.skips for finding in found):
-                found.append(_NOT_RUN)
-        return {key: self._by_sample(key, value, findings) for key, value in values.items()}, findings
-
-    def _by_sample(self, key: Key, value: Value, findings: Findings) -> Tensor:
-        layout, found = self.diagnosis.layout(key), findings.setdefault(key, [])
-        reordered = self.count > 1 and key in self.diagnosis.only_alone
-        if layout and not reordered and (self.count == 1 or layout.fits(value.tensor, self.count)):
-            return layout.rows(value.tensor, self.count, self.mask, value.sizes).tensor
-        causes = [finding.cause for finding in found if finding.cause in _SPLIT_ALONE]
-        found[:] = [finding for finding in found if finding.cause not in _SPLIT_ALONE]
-        found.append(
-            Finding(causes[0] if causes else "data_dependent", _WHOLE) if self.diagnosis.examined else _UNEXAMINED
-        )
-        return value.tensor
+    tensors: dict[Key, Tensor]
+    findings: Findings
+    samples: int
 
 
 class LayerTrace(Mapping[str, Tensor]):
@@ -107,18 +55,10 @@ class Trace(Mapping[str, LayerTrace]):
 
     def __init__(self, layers: dict[str, str], kinds: tuple[str, ...]) -> None:
         self.layers, self.kinds = layers, kinds
-        self._takes: dict[str, Take] = {}
+        self._readers: dict[str, Callable[[], Reading]] = {}
 
-    def add(self, take: Take) -> None:
-        for layer in take.recorder.wanted:
-            earlier = self._takes.get(layer)
-            # `forward_head` after `forward_features` must not wipe out the layers that only the first one runs.
-            if (
-                take.recorder.calls[layer]
-                or earlier is None
-                or earlier.recorder.layers.entry == take.recorder.layers.entry
-            ):
-                self._takes[layer] = take
+    def hold(self, layer: str, read: Callable[[], Reading]) -> None:
+        self._readers[layer] = read
 
     @property
     def rows(self) -> list[Row]:
@@ -145,11 +85,9 @@ class Trace(Mapping[str, LayerTrace]):
         return sites[escaped]
 
     def _sites(self, name: str) -> dict[str, LayerTrace]:
-        layer, take = self.layers[name], self._takes.get(self.layers[name])
-        tensors, findings = take.read(layer) if take else ({}, {})
-        if not findings:
-            findings = {Key(layer, 0, kind): [_NOT_RUN] for kind in self.kinds}
-        count = take.count if take else 0
+        layer = self.layers[name]
+        tensors, findings, count = self._readers[layer]() if layer in self._readers else Reading({}, {}, 0)
+        findings = findings or {Key(layer, 0, kind): [NOT_RUN] for kind in self.kinds}
         tallies = {key: _tally(key, tensor, count) for key, tensor in tensors.items()}
         rows = report_rows(0, {name: layer}, findings, tallies, count)
         calls = count_calls([*tensors, *findings])[layer]

@@ -376,6 +376,24 @@ def test_padding_is_left_out_where_the_data_marks_it_and_flagged_where_not(recor
     assert record(model, x, reduce="mean", **keys).rows[0].cause == "padding_counted"
 
 
+@pytest.mark.parametrize(
+    ("marks", "real"),
+    [
+        (torch.tensor([6, 2, 4, 3]), lambda lengths: torch.arange(6) < lengths[:, None]),
+        ((torch.arange(6) < torch.tensor([6, 2, 4, 3])[:, None]).float(), lambda mask: mask),
+    ],
+)
+def test_lengths_and_a_bare_mask_are_flagged_under_reduce(record, marks, real):
+    class Pooled(nn.Module):
+        def forward(self, x, marks):
+            return (self.layer(x) * real(marks)[..., None]).sum(1)
+
+    model = Pooled()
+    model.layer = nn.Linear(4, 3)
+    results = record(model, (pictures()[:, 0, :6, :4], marks), layers="layer", hook="forward", reduce="mean")
+    assert results.rows[0].cause == "padding_counted"
+
+
 def test_a_ragged_layer_is_reduced_over_its_real_positions(record):
     def flow(m, x):
         return m.layer(x[:, : int((x[..., 0] != 0).sum(1).max().clamp(max=3))]).sum(1)

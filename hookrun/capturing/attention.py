@@ -25,8 +25,8 @@ class AttentionMap(NamedTuple):
 class AttentionTap:
     """Finds maps in fused kernels, and in each softmax whose result goes on to weight other values."""
 
-    def __init__(self, found: Callable[[AttentionMap], None]) -> None:
-        self._found = found
+    def __init__(self, found: Callable[[AttentionMap], None], addend: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._found, self._addend = found, addend
         self._unconfirmed: dict[int, tuple[Tensor, AttentionMap]] = {}
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], probe: bool) -> Any:
@@ -37,7 +37,7 @@ class AttentionTap:
             if named_arguments("input dim", args, kwargs).get("dim") in (-1, result.ndim - 1):
                 zero = zero_like(result) if probe else None
                 candidate = AttentionMap(result.detach().clone(), zero, lambda: True)
-                result = result if zero is None else result + zero
+                result = result if zero is None else result + self._addend(zero, result)
                 self._unconfirmed[id(result)] = result, candidate
         elif self._unconfirmed:
             self._follow(name, trees.tensors((args, kwargs)), result)
@@ -63,7 +63,8 @@ class AttentionTap:
             weights = _probabilities(query, key, call)
             zero = zero_like(weights) if probe else None
             self._found(AttentionMap(weights.detach().clone(), zero, lambda: True))
-            return functional.dropout(weights if zero is None else weights + zero, call["dropout_p"]).matmul(value)
+            weights = weights if zero is None else weights + self._addend(zero, weights)
+            return functional.dropout(weights, call["dropout_p"]).matmul(value)
         output: Tensor = kernel(**call)
         with torch.no_grad():
             weights = _probabilities(query, key, call)
@@ -71,7 +72,7 @@ class AttentionTap:
         values, returned = value.detach(), output.detach()
         self._found(AttentionMap(weights, zero, lambda: _reproduces(weights, values, returned)))
         # The term is zero, and its gradient is that of the map: d output @ value transposed.
-        return output if zero is None else output + (zero @ values).to(output.dtype)
+        return output if zero is None else output + (self._addend(zero, query) @ values).to(output.dtype)
 
 
 def _probabilities(query: Tensor, key: Tensor, call: dict[str, Any]) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn.modules import module as torch_module
 from hookrun.capturing.frames import model_place, running_modules, short_place
 from hookrun.capturing.modes import Function, SeeThroughMode
 from hookrun.capturing.repairs import Repairs
-from hookrun.capturing.state import preserved
+from hookrun.capturing.state import preserved, undoing_writes
 from hookrun.patterns import ROOT
 from hookrun.seeding import seeded
 from hookrun.sites import Layers
@@ -63,8 +63,8 @@ def find_hooks(model: nn.Module, example_input: Any = None, **keywords: Any) -> 
     args = example_input if isinstance(example_input, tuple) else () if kwargs else (example_input,)
     made = TensorHooks(layers)
     device = next(model.parameters(), torch.empty(0)).device
-    with preserved(model), seeded(0, device), warnings.catch_warnings(action="ignore"), torch.enable_grad():
-        with Repairs().applied(layers), made:
+    with undoing_writes(model), preserved(model), seeded(0, device), warnings.catch_warnings(action="ignore"):
+        with torch.enable_grad(), Repairs().applied(layers), made:
             model(*args, **kwargs, **keywords)
         added = [entry.hook for entry in installed_hooks(layers) if entry.hook not in found]
     return found + added + made.added

@@ -1,6 +1,6 @@
 """Copies of what passes through a layer, and the zero probes that collect its gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +62,16 @@ def open_leaf(leaf: Tensor | PackedSequence, real: Tensor | None = None) -> Open
 def zero_like(data: Tensor) -> Tensor:
     """A leaf that takes no memory, and leaves every bit of `data` as it is when added to it (hence minus zero)."""
     return torch.full((), -0.0, dtype=data.dtype, device=data.device).expand(data.shape).requires_grad_()
+
+
+def graph_nodes(outputs: Iterable[Tensor]) -> set[Any]:
+    """Every node of the autograd graph that led to `outputs`."""
+    pending, seen = [output.grad_fn for output in outputs], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return seen
 
 
 def _same(data: Tensor) -> Tensor:

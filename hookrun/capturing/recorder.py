@@ -208,7 +208,11 @@ class Recorder:
 
     def probe(self, key: Key, opened: Opened) -> Tensor:
         self.probes[key] = Probe(zero_like(opened.data), opened.to_value)
-        return self.probes[key].zero
+        return self.addend(self.probes[key].zero, opened.data)
+
+    def addend(self, zero: Tensor, upstream: Tensor) -> Tensor:
+        """What is added to the model's tensor for the probe `zero`. That tensor is, or comes from, `upstream`."""
+        return zero
 
 
 class _FunctionTap(SeeThroughMode):
@@ -217,7 +221,7 @@ class _FunctionTap(SeeThroughMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        self._attention = AttentionTap(self._share)
+        self._attention = AttentionTap(self._share, recorder.addend)
         self._lenders = {
             (id(weight), function): layer
             for layer, function in recorder.repairs.borrowed.items()

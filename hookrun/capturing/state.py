@@ -1,11 +1,19 @@
 """Changes to a model, and to torch, that undo themselves."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from hookrun.messages import log
+
+_BACKUP_BYTES = 512 << 20  # of parameters, the smallest first; the rest are only spot-checked
 
 
 @contextmanager
@@ -28,35 +36,106 @@ def preserved(model: nn.Module) -> Iterator[None]:
     """Put back the model's attributes, hooks, mode and buffers, and its parameters' place, type and gradients."""
     modules = [module for module in model.modules() if not any(map(nn.parameter.is_lazy, module.parameters(False)))]
     modes = [(module, module.training) for module in modules]
-    containers = [
-        (container, container.copy())
-        for module in modules
-        for container in (vars(module), *vars(module).values())
-        if isinstance(container, dict | list | set)
-    ]
+    held = [value for module in modules for value in (vars(module), *vars(module).values())]
     parameters = [(p, p.data, p.requires_grad, p.grad) for module in modules for p in module.parameters(False)]
-    buffers = [
-        (module, name, buffer, buffer.detach().clone())
-        for module in modules
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if buffer.layout == torch.strided and not buffer.is_meta
-    ]
+    buffers = [(module, *named) for module in modules for named in module.named_buffers("", False, False)]
+    undos = [undo for value in (*held, *(buffer for *_, buffer in buffers)) if (undo := _undo_for(value))]
     for parameter, *_ in parameters:
         parameter.grad = None  # `Module.to` would convert it in place
     try:
         yield
     finally:
-        for container, content in containers:
-            if container or content:
-                container.clear()
-                container.extend(content) if isinstance(container, list) else container.update(content)
+        for undo in undos:
+            undo()
         for module, training in modes:
             if module.training != training:
                 module.training = training
         for parameter, data, requires_grad, grad in parameters:
             parameter.data, parameter.grad = data, None
             parameter.requires_grad_(requires_grad).grad = grad
-        for module, name, buffer, values in buffers:
+        for module, name, buffer in buffers:  # a scripted module keeps them outside its attributes
             module._buffers[name] = buffer
-            if not torch.equal(buffer, values):
-                buffer.data = buffer.data.resize_as_(values).copy_(values)
+
+
+def _undo_for(value: object) -> Callable[[], object] | None:
+    """What takes a mutable attribute back to how it is now."""
+    if isinstance(value, dict | list | set | deque):
+        return partial(_refill, value, value.copy())
+    if isinstance(value, Tensor) and _is_plain(value):
+        return partial(_rewrite, value, value.detach().clone())
+    if isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
+        return partial(np.copyto, value, value.copy())
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if type(value) is random.Random:
+        return partial(value.setstate, value.getstate())
+    return None
+
+
+def _refill(container: Any, content: Any) -> None:
+    if container or content:
+        container.clear()
+        container.extend(content) if isinstance(container, list | deque) else container.update(content)
+
+
+def _rewrite(tensor: Tensor, values: Tensor) -> None:
+    if not _is_same(tensor, values):
+        tensor.data = tensor.data.resize_as_(values).copy_(values)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    special = nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested
+    return tensor.layout == torch.strided and not special
+
+
+def _is_same(tensor: Tensor, values: Tensor) -> bool:
+    if (tensor.shape, tensor.dtype, tensor.device) != (values.shape, values.dtype, values.device):
+        return False
+    return torch.equal(tensor, values) or bool(((tensor == values) | (tensor.isnan() & values.isnan())).all())
+
+
+@contextmanager
+def undoing_writes(model: nn.Module) -> Iterator[Callable[[], None]]:
+    """Takes back what `forward` writes into parameters, as a codebook's running mean or a first-batch scale does.
+
+    That happens at the end, and whenever the function yielded is called. It stands apart from `preserved`, so that
+    many dry runs can share one copy of the weights.
+    """
+    named = [(name, p.data) for name, p in model.named_parameters() if _is_plain(p) and type(p.data) is Tensor]
+    kept, room = [], _BACKUP_BYTES
+    for name, data in sorted(named, key=lambda entry: entry[1].nbytes):
+        room -= data.nbytes
+        watched = data if room >= 0 else data[tuple(slice(None, None, size // 64 + 1) for size in data.shape)]
+        kept.append((name, watched, watched.clone(), room >= 0))
+
+    def undo() -> None:
+        for name, watched, values, is_whole in kept:
+            if _is_same(watched, values):
+                continue
+            if is_whole:
+                watched.copy_(values)
+            else:
+                values.copy_(watched)
+                log.warning("The model's forward writes to %s, which is too large to copy, and stays changed.", name)
+
+    try:
+        yield undo
+    finally:
+        undo()
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Steps out of a caller's activation checkpointing, which counts each tensor that autograd saves."""
+    autograd: Any = torch._C._autograd
+    with ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

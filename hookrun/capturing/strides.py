@@ -5,26 +5,22 @@ of batch norm's input and gradient is such a tensor, its backward pass on the CP
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hookrun.capturing.probes import graph_nodes
+
 
 def guard_batch_norms(outputs: Iterable[Tensor]) -> None:
     """Have each batch norm on the way to `outputs` get its gradient with the strides of its input."""
-    pending, seen = [output.grad_fn for output in outputs], set()
-    while pending:
-        node: Any = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if node.name().startswith("NativeBatchNormBackward"):
-                try:
-                    strides = torch.empty_like(node._saved_input, device="meta").stride()
-                except RuntimeError:  # the model overwrote it, which the backward pass will report
-                    continue
+    for node in graph_nodes(outputs):
+        if node.name().startswith("NativeBatchNormBackward"):
+            with suppress(RuntimeError):  # the model overwrote its input, which the backward pass will report
+                strides = torch.empty_like(node._saved_input, device="meta").stride()
                 node.register_prehook(partial(_restride, strides))
 
 

@@ -12,6 +12,7 @@ from hookrun.batch import Arguments, Sample
 from hookrun.data.pictures import to_rgb
 from hookrun.data.routing import Router
 from hookrun.errors import BadInput, HookrunError, UnreadableSample, explain
+from hookrun.padding import real_positions
 from hookrun.schema import Config
 from hookrun.subject import Subject
 
@@ -93,16 +94,8 @@ class Feeder:
         return encoded | intake.text_constants
 
     def _mark_sequence(self, sample: Sample, inputs: Mapping[str, Any]) -> None:
-        mask, ids, tokenizer = inputs.get("attention_mask"), inputs.get("input_ids"), self._intake.tokenizer
-        if isinstance(mask, Tensor) and mask.ndim == 1:
-            sample.mask = mask != 0
-        for name, padding in inputs.items() if sample.mask is None else ():
-            # torch's own names, whose sense is the reverse. A bare `mask` is used in both senses, so it tells nothing.
-            if (
-                name in ("padding_mask", "key_padding_mask", "src_key_padding_mask")
-                and getattr(padding, "ndim", 0) == 1
-            ):
-                sample.mask = padding == 0 if name != "padding_mask" or not padding[0] else None
+        ids, tokenizer = inputs.get("input_ids"), self._intake.tokenizer
+        sample.mask = real_positions(inputs, ndim=1)
         if not isinstance(ids, Tensor) or ids.ndim != 1 or ids.is_floating_point() or tokenizer is None:
             return
         if sample.mask is None:

@@ -167,7 +167,7 @@ class Arrangement:
         if random or self._drew:
             coupled = self._partner_matters(layout, batches)
             return replace(arranged, findings=arranged.findings + [_COUPLED] * coupled + [_RANDOM] * (not coupled))
-        if self._same_values(layout, singles, batches):
+        if self._error_when_sorted(singles, batches) <= min(self._tolerance, error / 20):
             return Arranged(layout, [_REORDERED], alone=True)
         if self._dry.examples[0].padding and not self._dry.layers.model.training:
             return Arranged(layout, [_PADDING], alone=True)
@@ -223,12 +223,13 @@ class Arrangement:
     def _error(self, layout: Layout, singles: list[Value], batches: dict[tuple[int, ...], Value]) -> float:
         return max(difference(row, alone) for row, alone in self._pairs(layout, singles, batches))
 
-    def _same_values(self, layout: Layout, singles: list[Value], batches: dict[tuple[int, ...], Value]) -> bool:
+    def _error_when_sorted(self, singles: list[Value], batches: dict[tuple[int, ...], Value]) -> float:
+        """Next to nothing if the batch holds the same values in another order."""
         order, batch = next(iter(batches.items()))
         ours = batch.tensor.flatten()
         theirs = torch.cat([singles[index].tensor.flatten() for index in order])
         theirs = torch.cat([theirs, theirs.new_zeros(max(len(ours) - len(theirs), 0))])
-        return difference(ours.sort().values, theirs.sort().values) <= self._tolerance
+        return difference(ours.sort().values, theirs.sort().values)
 
     def _partner_matters(self, layout: Layout, batches: dict[tuple[int, ...], Value]) -> bool:
         """Whether a sample's row changes with its neighbour, under the same random numbers."""

@@ -25,7 +25,7 @@ from hookrun.diagnosis.witness import Witness
 from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key, gradient_key, value_key, value_kind
 from hookrun.targets import Readout
 
-_NO_GRAD = Finding("no_grad", "modes.no_grad=true turns the graph off.", "modes.no_grad=auto", skips=True)
+GRAPH_OFF = Finding("no_grad", "modes.no_grad=true turns the graph off.", "modes.no_grad=auto", skips=True)
 _NOT_FLOAT = Finding("not_float", "Integers and booleans have no gradient.", "hook=forward", skips=True)
 _NO_TARGET = Finding("no_target", "The model's output holds no logits to take the target from.", "target=sum", True)
 _NESTED = Finding("nested_tensor", "It is a nested or packed tensor, and is stored padded with zeros.")
@@ -99,7 +99,7 @@ class _Examination:
             data_dependent=seen.data_dependent,
             may_reorder=not alone and self._may_reorder(seen),
             outputs=len(trees.leaves(seen.output)),
-            masks=seen.masks or any(t.dtype == torch.bool and t.ndim == 1 for t in self.dry.examples[0].inputs),
+            masks=seen.masks or any(map(_is_flags, self.dry.examples[0].inputs[1:])),
             attends=list(seen.fused),
             picture=self.dry.examples[0].picture_size(),
             input_shapes=[tensor.shape for tensor in self.dry.examples[0].inputs],
@@ -110,9 +110,15 @@ class _Examination:
         )
         if not diagnosis.alone and (logits := arranged.get(output_key(readout.logits or ""))) and logits.alone:
             readout.logits = None  # predictions are an extra here, and not worth running the samples alone for
-        if (scores := readout.scores(seen.output, self.dry.batch(self.samples))) is not None:
-            diagnosis.classes = readout.class_logits(scores).shape[1]
+        diagnosis.classes = self._count_classes(readout, seen.output, diagnosis.alone)
         return diagnosis, {key: values[key] for key in taken}
+
+    def _count_classes(self, readout: Readout, output: Any, alone: bool) -> int | None:
+        samples = self.samples[:1] if alone else self.samples
+        if readout.logits is not None and len(samples) < len(self.samples):
+            output = self.dry.run(Recorder(self.dry.layers, {}, self.repairs), samples)
+        scores = readout.scores(output, self.dry.batch(samples))
+        return None if scores is None else readout.class_logits(scores).shape[1]
 
     def _get_model_going(self) -> tuple[Any, Watch]:
         """Find a batch size and a graph mode in which the model runs with no hook on it."""
@@ -209,7 +215,7 @@ class _Examination:
             if gradient.kind not in self.question.wanted[key.layer]:
                 continue
             if self.modes.no_grad is True:
-                self.note([(gradient, _NO_GRAD)])
+                self.note([(gradient, GRAPH_OFF)])
             elif not value.tensor.is_floating_point():
                 self.note([(gradient, _NOT_FLOAT)])
             elif not diagnosis.readout.exists:
@@ -241,6 +247,10 @@ class _Examination:
                 yield [example], present
             if not (keys := [key for key in keys if value_key(key) not in reached]):
                 return
+
+
+def _is_flags(tensor: Tensor) -> bool:
+    return tensor.ndim == 1 and len(tensor) > 1 and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def _on_fast_path(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from hookrun.batch import Batch, Sample, collate
 from hookrun.capturing.modes import SeeThroughMode
 from hookrun.capturing.probes import open_leaf
 from hookrun.capturing.recorder import Recorder
-from hookrun.capturing.state import preserved
+from hookrun.capturing.state import patched, preserved, undoing_writes
 from hookrun.errors import HookrunError
 from hookrun.seeding import seeded
 from hookrun.sites import Layers
@@ -35,6 +35,13 @@ class DryRuns:
     device: torch.device
     seed: int = 0
     rounding: float = 1e-4  # the relative difference that arithmetic in another order can make
+    _undo_writes: Callable[[], None] = field(default_factory=lambda: lambda: None, init=False)
+
+    @contextmanager
+    def keeping_parameters(self) -> Iterator[None]:
+        """Each session within the block starts from the parameters' present values, and so does what follows it."""
+        with undoing_writes(self.layers.model) as undo, patched(self, "_undo_writes", undo):
+            yield
 
     def batch(self, samples: Sequence[Sample]) -> Batch:
         return self.place(collate(samples))
@@ -52,6 +59,8 @@ class DryRuns:
                 raise
             except Exception as error:
                 raise ModelRaised from error
+            finally:
+                self._undo_writes()
 
     def run(self, recorder: Recorder, samples: Sequence[Sample], *modes: SeeThroughMode, graph: bool = False) -> Any:
         with self.session(graph or recorder.repairs.keep_graph):

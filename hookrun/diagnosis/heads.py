@@ -52,11 +52,10 @@ class Heads:
 
     def _candidates(self, output: Any) -> list[str]:
         """The paths that could be the logits. In `(features, logits)` or `(picture, logits)`, only the second."""
-        found = {p: t for p, t in trees.leaves(output).items() if isinstance(t, Tensor) and t.is_floating_point()}
+        found = {p: t for p, t in trees.leaves(output).items() if _may_be_logits(t)}
         if named := [f".{name}" for name in _LOGIT_NAMES if f".{name}" in found]:
             return named[:1]
         signs = (
-            lambda tensor: tensor.ndim > 0,
             lambda tensor: tensor not in self._projected_further,
             lambda tensor: self._made_by.get(tensor) == "projection",
             lambda tensor: tensor.ndim == 2,
@@ -70,3 +69,8 @@ class Heads:
         name, size = self._last_weighted
         ends_in_head = not name or name in _PROJECTIONS or (name == "batch_norm" and size == tensor.numel())
         return ends_in_head or tensor in self._made_by
+
+
+def _may_be_logits(leaf: Any) -> bool:
+    """A single number is a loss."""
+    return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 0

@@ -84,12 +84,18 @@ class Watch(TensorHooks):
             if any(id(tensor) in self._lent for tensor in given):
                 self._note_use(name, given, result)
         self.heads.note(name, given, result)
-        self.masks |= name == "_pack_padded_sequence"
+        self.masks |= name == "_pack_padded_sequence" or self._compares_with_lengths(name, given, result)
         return result
 
     @property
     def data_dependent(self) -> bool:
         return self.selects or self.reads > 0
+
+    def _compares_with_lengths(self, name: str, given: list[Tensor], result: Any) -> bool:
+        """As in `torch.arange(steps) < lengths[:, None]`."""
+        if name.strip("_") not in ("lt", "le", "gt", "ge") or len(given) != 2 or result.numel() <= self._count:
+            return False
+        return any(tensor.numel() == self._count and not tensor.is_floating_point() for tensor in given)
 
     def _running(self) -> str:
         return next(filter(None, map(self._dry.layers.name_of, running_modules())), ROOT)

@@ -57,7 +57,7 @@ class Bench:
     def working(self) -> Iterator[None]:
         """The model is on its device within the block, and as it was after it."""
         try:
-            with self.placement.holding(self.layers.model):
+            with self.placement.holding(self.layers.model), self.dry.keeping_parameters():
                 yield
         except ModelRaised as raised:
             example = self.dry.examples[0]

@@ -1,0 +1,157 @@
+"""The `with` block: it waits for a call to the model, and has the diagnosis made and the call recorded."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookrun import trees
+from hookrun.batch import Arguments
+from hookrun.capturing.recorder import Wanted
+from hookrun.capturing.repairs import Repairs
+from hookrun.capturing.state import is_in_backward, patched, without_saved_tensor_hooks
+from hookrun.capturing.substitution import intercepted
+from hookrun.config import runs_from_keys
+from hookrun.diagnosis import Diagnosis, Question, diagnose
+from hookrun.diagnosis.dry import ModelRaised
+from hookrun.errors import BadInput
+from hookrun.live.splitting import as_batch, dry_runs
+from hookrun.live.take import Take
+from hookrun.messages import did_you_mean
+from hookrun.patterns import ROOT
+from hookrun.schema import Modes
+from hookrun.sites import Layers
+from hookrun.targets import Readout
+from hookrun.trace import Trace
+
+_MODES = ("fast_path", "force_grad")
+
+
+@contextmanager
+def capture(
+    model: nn.Module,
+    layers: str | nn.Module | Sequence[str | nn.Module],
+    hook: str | Sequence[str] = "tensor",
+    *,
+    sample_axis: int = 0,
+    **modes: Any,
+) -> Iterator[Trace]:
+    """Record layers in your own loop. The trace holds the latest forward pass, and the gradients of your `backward()`.
+
+    `sample_axis` is where the samples lie in the first tensor that you give the model: 1 if it is time-major.
+    `modes` are `fast_path` and `force_grad`, as keywords or as `modes={...}`; the model's mode and the graph are yours.
+    """
+    if not isinstance(model, nn.Module):
+        raise BadInput(f"hookrun.capture takes an nn.Module, not a {type(model).__name__}.")
+    if type(sample_axis) is not int or sample_axis < 0:
+        raise BadInput(f"sample_axis must be a whole number, 0 or more, not {sample_axis!r}.")
+    modes = {**modes.pop("modes", {}), **modes}
+    _check_modes(modes)
+    everything = Layers(model)
+    config = runs_from_keys({"layers": everything.as_patterns(layers), "hook": hook, "modes": modes}).config
+    if not config.layers:
+        raise BadInput("hookrun.capture needs at least one layer.")
+    trace = Trace(everything.select(config.layers), config.tensors)
+    session = _Session(everything, trace, config.modes, sample_axis)
+    session.listen()
+    try:
+        yield trace
+    finally:
+        session.stop()
+
+
+def _check_modes(modes: dict[str, Any]) -> None:
+    for name in sorted(modes.keys() - _MODES):
+        if name in ("eval", "no_grad"):
+            raise BadInput(f"In your own loop {name} is yours to set: call model.eval(), or use torch.no_grad().")
+        known = ("hook", "sample_axis", *_MODES)
+        hint = did_you_mean(name, known, 1) or " The other keys are for hookrun.run."
+        raise BadInput(f"hookrun.capture takes {', '.join(known)}, and not {name}.{hint}")
+
+
+class _Session:
+    """Steps in at the outermost call that can reach a layer asked for: the model, a `forward_*` method, or a part."""
+
+    def __init__(self, layers: Layers, trace: Trace, modes: Modes, sample_axis: int) -> None:
+        self._layers, self._trace, self._modes, self._sample_axis = layers, trace, modes, sample_axis
+        self._diagnoses: dict[tuple[Any, ...], Diagnosis] = {}
+        self._takes: dict[str, Take] = {}
+        self._patches = ExitStack()
+        self.stop = self._patches.close
+
+    def listen(self) -> None:
+        model, layers, enter = self._layers.model, self._layers, self._patches.enter_context
+        owners = {owner for layer in self._trace.layers.values() for owner in (layer, *layers.ancestors(layer))}
+        for owner in owners:
+            module = model if owner == ROOT else layers[owner]
+            enter(intercepted(module, partial(self._aside, self._call, owner, module)))
+            # A copy or a pickle made within the block is of the model alone.
+            enter(patched(module, "__deepcopy__", partial(self._aside, copy.deepcopy, module)))
+            enter(patched(module, "__reduce_ex__", partial(self._aside, module.__reduce_ex__)))
+        for name, _ in inspect.getmembers_static(type(model), inspect.isfunction):
+            if name.startswith("forward") and not isinstance(model, torch.jit.ScriptModule):
+                enter(patched(model, name, partial(self._aside, self._call, ROOT, getattr(model, name))))
+
+    def _aside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function` with the session's patches off."""
+        self.stop()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.listen()
+
+    def _call(self, owner: str, entry: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        layers = copy.copy(self._layers)
+        layers.entry = entry
+        reachable = [name for name in self._trace.layers.values() if owner in (name, *layers.ancestors(name))]
+        wanted, given = dict.fromkeys(reachable, self._trace.kinds), Arguments(args, kwargs)
+        situation, examine = _situation(layers, given), partial(self._diagnose, layers, wanted, given)
+        # A lazy layer must draw its weights in the user's own call, so the dry runs then come after it.
+        is_lazy = any(map(nn.parameter.is_lazy, layers.model.parameters()))
+        diagnosis = self._diagnoses.get(situation) or (None if is_lazy else examine())
+        take = Take(layers, wanted, diagnosis.repairs if diagnosis else Repairs(checkpoints_off=True))
+        output = take.run(as_batch(entry, given, self._sample_axis))
+        self._diagnoses[situation] = take.diagnosis = diagnosis or examine()
+        self._keep(take)
+        return output
+
+    def _diagnose(self, layers: Layers, wanted: Wanted, given: Arguments) -> Diagnosis:
+        modes = replace(self._modes, eval=not layers.model.training, no_grad=not torch.is_grad_enabled() or "auto")
+        try:
+            with without_saved_tensor_hooks(), dry_runs(layers, given, self._sample_axis) as dry:
+                return diagnose(dry, Question(wanted, modes, "predicted", sum_if_no_logits=True))
+        except ModelRaised:
+            return Diagnosis(Repairs(checkpoints_off=True), Readout("sum"), examined=False)
+        finally:
+            torch.clear_autocast_cache()  # it would hand the user's call weights that were cast with no graph
+
+    def _keep(self, take: Take) -> None:
+        for layer in take.wanted:
+            if (earlier := self._takes.get(layer)) is not None:
+                # `forward_head` after `forward_features` must not wipe out the layers that only the first one runs.
+                went_elsewhere = not take.calls[layer] and earlier.layers.entry != take.layers.entry
+                # Checkpointing calls the model again in the backward pass; the gradients go to the first graph made.
+                if went_elsewhere or (is_in_backward() and earlier.probes):
+                    continue
+            self._takes[layer] = take
+            self._trace.hold(layer, partial(take.read, layer))
+
+
+def _situation(layers: Layers, given: Arguments) -> tuple[Any, ...]:
+    """What two calls must have in common to share a diagnosis."""
+    model, tensors = layers.model, trees.tensors(given)
+    return (
+        layers.entry,
+        torch.is_grad_enabled(),
+        bool(tensors) and torch.is_autocast_enabled(tensors[0].device.type),
+        tuple(module.training for module in model.modules()),
+        tuple(parameter.requires_grad for parameter in model.parameters()),
+        tuple((path, leaf.ndim if isinstance(leaf, Tensor) else None) for path, leaf in trees.leaves(given).items()),
+        tuple(flag for flag in (*enumerate(given.args), *given.kwargs.items()) if isinstance(flag[1], bool)),
+    )

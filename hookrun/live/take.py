@@ -1,0 +1,122 @@
+"""One of the user's forward passes, and the gradients that their backward passes bring to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookrun import trees
+from hookrun.batch import Batch
+from hookrun.capturing.modes import SeeThroughMode
+from hookrun.capturing.probes import Value, graph_nodes
+from hookrun.capturing.recorder import Recorder
+from hookrun.diagnosis import Diagnosis
+from hookrun.diagnosis.diagnose import GRAPH_OFF
+from hookrun.records import Finding, Findings, Key
+from hookrun.trace import NOT_RUN, Reading
+
+_NO_GRAPH = Finding("no_grad", "The model was called with the graph off.", "Call it outside torch.no_grad().", True)
+_NO_BACKWARD = Finding("no_target", "No backward pass has reached this forward pass.", "Call loss.backward().", True)
+_PASSED_BY = Finding(
+    "unused_output",
+    "Your backward pass did not come this way: the loss uses nothing that follows from it, or inputs= left it out.",
+    "Call backward() on a loss that depends on it, without inputs=.",
+    skips=True,
+)
+_CUT_OFF = Finding(
+    "detached",
+    "In this call no output of the model is connected to it.",
+    "Look for a detach() or a no_grad() between it and the output.",
+    skips=True,
+)
+_OTHER_AXIS = "If the samples are not on the first axis of your input, pass sample_axis=."
+_UNEXAMINED = Finding(
+    "unsplit",
+    "The model does not run on a part of your arguments, so nothing was checked, and it is as the layer gave it.",
+    _OTHER_AXIS,
+)
+_WHOLE = "In your own batch it cannot be put in the samples' order, so it is as the layer gave it."
+_SPLIT_ALONE = ("batch_axis", "no_batch_axis", "ragged")
+
+
+class Take(Recorder):
+    diagnosis: Diagnosis
+
+    def run(self, batch: Batch, *beneath: SeeThroughMode) -> Any:
+        output = super().run(batch, *beneath)
+        self._count, self._mask, self._backward_came = len(batch), batch.mask, False
+        outputs = trees.tensors(output) if self.probes else []
+        self._connected = {id(node.variable) for node in graph_nodes(outputs) if hasattr(node, "variable")}
+        for tensor in outputs:
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(self._note_backward)
+        return output
+
+    def _note_backward(self, _: Any) -> None:
+        self._backward_came = True
+
+    def addend(self, zero: Tensor, upstream: Tensor) -> Tensor:
+        addend: Tensor = _OnTheWay.apply(zero, upstream) if upstream.requires_grad and torch.is_grad_enabled() else zero
+        return addend
+
+    def read(self, layer: str) -> Reading:
+        values = {key: value for key, value in self.values.items() if key.layer == layer}
+        findings = {
+            key: [self._in_own_loop(finding) for finding in found]
+            for key, found in self.diagnosis.findings.items()
+            if key.layer == layer
+        }
+        for key, probe in self.probes.items():
+            if key.layer == layer and probe.zero.grad is not None:
+                values[key] = probe.to_value(probe.zero.grad)
+            elif key.layer == layer and not any(finding.skips for finding in findings.get(key, ())):
+                findings.setdefault(key, []).append(self._why_no_gradient(probe.zero))
+        for found in findings.values():
+            if not self.calls[layer] and not any(finding.skips for finding in found):
+                found.append(NOT_RUN)
+        tensors = {key: self._by_sample(key, value, findings) for key, value in values.items()}
+        return Reading(tensors, findings, self._count)
+
+    def _in_own_loop(self, finding: Finding) -> Finding:
+        if finding.cause == "samples_coupled" and not self.diagnosis.picture:
+            return finding._replace(fix=_OTHER_AXIS)
+        return _NO_GRAPH if finding == GRAPH_OFF else finding
+
+    def _why_no_gradient(self, zero: Tensor) -> Finding:
+        if id(zero) not in self._connected:
+            return _CUT_OFF
+        came = self._backward_came or any(probe.zero.grad is not None for probe in self.probes.values())
+        return _PASSED_BY if came else _NO_BACKWARD
+
+    def _by_sample(self, key: Key, value: Value, findings: Findings) -> Tensor:
+        layout, found = self.diagnosis.layout(key), findings.setdefault(key, [])
+        reordered = self._count > 1 and key in self.diagnosis.only_alone
+        if layout and not reordered and (self._count == 1 or layout.fits(value.tensor, self._count)):
+            return layout.rows(value.tensor, self._count, self._mask, value.sizes).tensor
+        # In a results file `batch_axis` means that the sample is now on axis 0, which must not be claimed here.
+        causes = [
+            "unsplit" if finding.cause == "batch_axis" else finding.cause
+            for finding in found
+            if finding.cause in _SPLIT_ALONE
+        ]
+        found[:] = [finding for finding in found if finding.cause not in _SPLIT_ALONE]
+        found.append(Finding([*causes, "data_dependent"][0], _WHOLE) if self.diagnosis.examined else _UNEXAMINED)
+        return value.tensor
+
+
+class _OnTheWay(torch.autograd.Function):
+    """Puts a probe on the way to whatever lies upstream, where `backward(inputs=...)` and `grad` come by too."""
+
+    @staticmethod
+    def forward(ctx: Any, zero: Tensor, upstream: Tensor) -> Tensor:
+        ctx.zero = zero
+        return zero.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (gradient,), zero = gradients, ctx.zero
+        # Under create_graph, it is left to the leaf: `backward` reaches that, and a gradient penalty's `grad` does not.
+        if torch.is_grad_enabled():
+            return gradient, None
+        zero.grad = gradient.clone(memory_format=torch.contiguous_format) if zero.grad is None else zero.grad + gradient
+        return None, None
