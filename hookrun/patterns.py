@@ -1,16 +1,18 @@
 """Layer patterns, matched against dotted names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hookrun.errors import BadInput
 
 ROOT = "@model"
+BY_TYPE = "type:"
+Numbered = dict[str, list[int]]
 _RANGE = re.compile(r"(-?\d+)-(-?\d+)")
 
 
-def match_names(pattern: str, names: Sequence[str]) -> list[str]:
-    """The `names` that `pattern` matches, in their own order."""
+def match_names(pattern: str, names: Sequence[str], numbered: Numbered | None = None) -> list[str]:
+    """The `names` that `pattern` matches, in order. If they are not all of the model's, give its `numbered`."""
     if pattern in names:
         return [pattern]
     names = [name for name in names if name != ROOT]
@@ -20,11 +22,16 @@ def match_names(pattern: str, names: Sequence[str]) -> list[str]:
         except re.error as error:
             raise BadInput(f"The layer pattern {pattern!r} is not a regular expression: {error}.") from None
         return [name for name in names if expression.fullmatch(name)]
-    numbered = _numbered_children(names)
+    numbered = numbered or numbered_children(names)
     return [name for name in names if _matches(pattern.split("."), name.split("."), "", numbered)]
 
 
-def _numbered_children(names: Sequence[str]) -> dict[str, list[int]]:
+def match_types(pattern: str, types: Mapping[str, Sequence[str]]) -> list[str]:
+    """For `type:NAME`. `types` has each layer's class, and the classes that it extends."""
+    return [name for name, kinds in types.items() if pattern.removeprefix(BY_TYPE).rpartition(".")[2] in kinds]
+
+
+def numbered_children(names: Sequence[str]) -> Numbered:
     """For each parent, written with its final dot, the numbers among its children's names, in order."""
     children: dict[str, set[int]] = {}
     for name in names:
@@ -36,7 +43,7 @@ def _numbered_children(names: Sequence[str]) -> dict[str, list[int]]:
     return {parent: sorted(numbers) for parent, numbers in children.items()}
 
 
-def _matches(wanted: list[str], parts: list[str], parent: str, numbered: dict[str, list[int]]) -> bool:
+def _matches(wanted: list[str], parts: list[str], parent: str, numbered: Numbered) -> bool:
     if not wanted or not parts:
         return not wanted and not parts
     head, below = wanted[0], f"{parent}{parts[0]}."

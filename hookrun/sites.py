@@ -1,14 +1,15 @@
 """From the patterns that a user typed to a model's modules."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from hookrun.errors import BadInput
 from hookrun.messages import did_you_mean
-from hookrun.patterns import ROOT, match_names
+from hookrun.patterns import BY_TYPE, ROOT, Numbered, match_names, match_types, numbered_children
 
 
 class Layers:
@@ -47,19 +48,31 @@ class Layers:
         """The name to store each matching layer under, to its first name."""
         return {name: self._first_names[id(self[name])] for pattern in patterns for name in self._match(pattern)}
 
+    def outline(self, names: Collection[str]) -> dict[str, Any]:
+        """What a reader needs to match patterns against these layers as against the model."""
+        parents = {"", *(f"{parent}." for name in names for parent in self.ancestors(name))}
+        return {"types": self._types(names), "numbered": {p: n for p, n in self._numbered.items() if p in parents}}
+
+    @cached_property
+    def _numbered(self) -> Numbered:
+        return numbered_children(list(self.by_name))
+
+    def _types(self, names: Iterable[str]) -> dict[str, list[str]]:
+        return {name: [kind.__name__ for kind in type(self[name]).__mro__] for name in names}
+
     def _match(self, pattern: str) -> list[str]:
-        if pattern.startswith("type:"):
-            return self._of_type(pattern.removeprefix("type:"))
+        if pattern.startswith(BY_TYPE):
+            return self._of_type(pattern.removeprefix(BY_TYPE))
         names = list(self.by_name)
-        found = match_names(pattern, names) or match_names(pattern.replace("_orig_mod.", ""), names)
+        found = match_names(pattern, names, self._numbered) or match_names(pattern.replace("_orig_mod.", ""), names)
         if not found:
             nearest = ", ".join(difflib.get_close_matches(pattern, names, 4, cutoff=0))
             raise BadInput(f"No layer matches {pattern!r}. The nearest are {nearest}; `hookrun layers` lists them all.")
         return found
 
     def _of_type(self, wanted: str) -> list[str]:
-        types = {name: [kind.__name__ for kind in type(module).__mro__] for name, module in self.by_name.items()}
-        found = [name for name, kinds in types.items() if wanted.rpartition(".")[2] in kinds]
+        types = self._types(self.by_name)
+        found = match_types(wanted, types)
         if not found:
             known = sorted({kinds[0] for kinds in types.values()})
             hint = did_you_mean(wanted, known) or f" Its types are {', '.join(known)}."

@@ -8,7 +8,7 @@ from torch import Tensor
 from hookrun.messages import did_you_mean
 from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 from hookrun.store import NotStored
-from hookrun.verdicts import Row, Tally, count_calls, report_rows, site_name
+from hookrun.verdicts import Row, Tally, count_calls, module_name, report_rows, site_name
 
 NOT_RUN = Finding("never_called", "It has not run in this block.", "Call the model inside the with block.", True)
 
@@ -76,7 +76,7 @@ class Trace(Mapping[str, LayerTrace]):
         return sum(1 for _ in self)
 
     def __getitem__(self, site: str) -> LayerTrace:
-        name = site if site in self.layers else site.replace("%2F", "/").rpartition("@")[0] or site.replace("%2F", "/")
+        name = site if site in self.layers else module_name(site)
         if name not in self.layers:
             raise NotStored(f"The layer {site!r} was not asked for.{did_you_mean(site, self.layers)}")
         sites = self._sites(name)

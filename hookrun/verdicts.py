@@ -1,5 +1,6 @@
 """The report: what was found in the dry runs and what was seen in the real one, as a row for each tensor."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,6 +55,10 @@ def site_name(layer: str, call: int, calls: int) -> str:
     """The name of one call to a layer, in the file and in the report."""
     name = layer.replace("/", "%2F")
     return f"{name}@{call}" if calls > 1 else name
+
+
+def module_name(site: str) -> str:
+    return re.sub(r"@\d+$", "", site).replace("%2F", "/")
 
 
 def count_calls(keys: Iterable[Key]) -> dict[str, int]:

@@ -133,3 +133,9 @@ def test_a_softmax_that_weights_nothing_is_not_attention(record):
     )
     results = record(model, pictures()[:, 0, :5, :8], layers=["0"], hook="attention")
     assert (row(results, "0", "attention").status, row(results, "0", "attention").cause) == ("skipped", "no_tensor")
+
+
+def test_a_layer_without_a_map_is_pointed_to_the_nearest_that_has_one(record):
+    results = record(vit(), pictures(), layers="blocks.*.mlp", hook="attention")
+    fixes = {row.layer: row.fix for row in results.rows}
+    assert fixes == {f"blocks.{number}.mlp": f"layers=[blocks.{number}.attn]" for number in range(3)}

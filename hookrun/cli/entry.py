@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from hookrun.cli.arguments import parse_arguments
 from hookrun.errors import HookrunError, explain
 from hookrun.messages import log
-from hookrun.report.text import printable_lines
+from hookrun.report.text import printable_lines, wrap
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -58,8 +58,16 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print(printable_lines(message), file=sys.stderr)
+    print(_for_stderr(message), file=sys.stderr)
     return status
+
+
+def _for_stderr(message: str) -> str:
+    """A terminal gets sentences broken between words. A log keeps each on one line, as does a command to be copied."""
+    lines = printable_lines(message).split("\n")
+    if sys.stderr.isatty():
+        lines = [part for line in lines for part in ([line] if line.startswith(" ") else wrap(line, "", "  "))]
+    return "\n".join(lines)
 
 
 class _Notices(logging.Handler):
@@ -75,7 +83,7 @@ class _Notices(logging.Handler):
         notice = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
         if notice not in self._said:
             self._said.add(notice)
-            tqdm.write(printable_lines(notice), file=sys.stderr)  # steps around a progress bar
+            tqdm.write(_for_stderr(notice), file=sys.stderr)  # steps around a progress bar
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,6 +13,9 @@ from urllib.parse import urlsplit
 import torch
 
 from hookrun.schema import ModelConfig
+
+_SILENCE_SECONDS = 60
+_silent_until: dict[tuple[str, float], float] = {}
 
 
 class Unavailable(Exception):
@@ -95,6 +99,10 @@ def describe(error: BaseException) -> str:
 
 
 def _within(seconds: float, ask: Callable[[], object], server: str) -> None:
+    # A sweep builds its model for each pass, and should wait for a silent server once.
+    silence = Unavailable(f"{server} did not answer within {seconds:g} s")
+    if time.monotonic() < _silent_until.get((server, seconds), 0):
+        raise silence
     # A socket's timeout covers neither the name lookup nor retries. It only ends the thread, after this deadline.
     answer: Future[object] = Future()
 
@@ -108,6 +116,7 @@ def _within(seconds: float, ask: Callable[[], object], server: str) -> None:
     try:
         answer.result(seconds)
     except TimeoutError:
-        raise Unavailable(f"{server} did not answer within {seconds:g} s") from None
+        _silent_until[server, seconds] = time.monotonic() + _SILENCE_SECONDS
+        raise silence from None
     except Exception as error:
         raise Unavailable(f"{server} {describe(error)}") from error

@@ -10,6 +10,7 @@ import numpy as np
 from hookrun.messages import RunLabels
 from hookrun.report.reading import MAX_ROW_BYTES, meanings, row_bytes
 from hookrun.store import RunResults
+from hookrun.verdicts import module_name
 
 KINDS = ("activation", "gradient")
 MOST_LAYERS = 1000
@@ -45,7 +46,7 @@ class Series:
 
 def sizes_by_depth(runs: Sequence[RunResults]) -> tuple[list[Series], int]:
     """The series, and how many layers there was no room for."""
-    wanted = [(series, run, layer) for series in _series(runs) for run in series.runs for layer in _layers(run)]
+    wanted = [(series, run, layer) for series in _series(runs) for run, layer in _by_depth(series.runs)]
     share = len(wanted[:MOST_LAYERS]) * len(KINDS) or 1
     shown: dict[int, Series] = {}
     for series, run, layer in wanted[:MOST_LAYERS]:
@@ -66,8 +67,14 @@ def _series(runs: Sequence[RunResults]) -> list[Series]:
     return list(by_config.values())
 
 
-def _layers(run: RunResults) -> list[str]:
-    return list(dict.fromkeys(row.layer for row in run.rows if row.kind in KINDS))
+def _by_depth(runs: Sequence[RunResults]) -> list[tuple[RunResults, str]]:
+    """The layers in the order in which they run. Those that never do come last."""
+
+    def depth(run: RunResults, layer: str) -> float:
+        return float(run.provenance.get("outline", {}).get("depth", {}).get(module_name(layer), math.inf))
+
+    layers = dict.fromkeys((run, row.layer) for run in runs for row in run.rows if row.kind in KINDS)
+    return sorted(layers, key=lambda entry: depth(*entry))
 
 
 def _measure_layer(run: RunResults, layer: str, share: int) -> Iterator[tuple[str, Size]]:

@@ -40,7 +40,7 @@ def metric_table(runs: Sequence[RunResults]) -> tuple[list[str], list[Scores]]:
 
 def facts(provenance: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Nested provenance as dotted names, each with its value."""
-    shown = {name: value for name, value in provenance.items() if name != "job"}  # which repeats the config
+    shown = {name: value for name, value in provenance.items() if name not in ("job", "outline")}  # for programs
     return list(_flatten(shown, ""))[:_MOST_FACTS]
 
 

@@ -13,6 +13,7 @@ from hookrun.store import RunResults
 MOST_SAMPLES = 16
 _MOST_CHARACTERS = 200
 _LONGEST_SIDE = 224
+_TARGETS = {"predicted": "the prediction", "label": "the label", "loss": "the loss", "sum": "the output's sum"}
 
 
 def sample_count(run: RunResults) -> int:
@@ -28,11 +29,28 @@ def _sample(run: RunResults, index: int) -> dict[str, Any]:
     for column, names in (("label", "class_names"), ("prediction", "output_names")):
         if column in run.samples and run.samples[column].ndim == 1:
             sample[column] = _class_name(run, names, run.samples[column][index])
+    if (
+        "label" in sample
+        and "prediction" in sample
+        and "class_names" not in run.samples
+        and "output_names" in run.samples
+    ):
+        sample["prediction"] += f" (class {run.samples['prediction'][index]})"  # to be compared with the label
     if "image" in run.previews and index < len(run.previews["image"]):
         sample["picture"] = _data_url(run.previews["image"].row(index))
     if "tokens" in run.samples:
         sample["tokens"] = [_short(token) for token in run.samples["tokens"].row(index)]
     return sample
+
+
+def target_name(run: RunResults) -> str:
+    """What the run's gradients are of, in a few words."""
+    if "target" in run.provenance.get("supplied", ()):
+        return "your own function"
+    target = run.provenance.get("job", {}).get("config", {}).get("target", "")
+    if isinstance(target, int):
+        return _class_name(run, "output_names", np.int64(target))
+    return _TARGETS.get(target) or _short(target)
 
 
 def _short(text: object) -> str:

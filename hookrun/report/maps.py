@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,10 @@ class Drawing:
     caption: str
     rank: int  # where not all fit on the page, the lowest ranks are kept
     project: Callable[["Drawing", Floats], list[Floats]]  # from one sample's tensor to its maps, one a head
+
+    @property
+    def follows_target(self) -> bool:
+        return re.split(r"[ .:]", self.method)[0] not in ("activation", "attention", "rollout")
 
     @property
     def samples(self) -> int:

@@ -17,7 +17,7 @@ from hookrun.messages import RunLabels, count, some
 from hookrun.report.depth import sizes_by_depth
 from hookrun.report.figures import facts, metric_table
 from hookrun.report.gallery import sample_count
-from hookrun.report.summary import by_cause, outcome
+from hookrun.report.summary import by_cause, outcome, untrained_models
 from hookrun.report.text import printable_lines
 from hookrun.report.viewer import viewer_data
 from hookrun.store import Results
@@ -69,7 +69,7 @@ def render_page(results: Results) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         results=results,
         models=[model.get("name", results.path.name) for model in models],
-        untrained=[model.get("name") for model in models if model.get("weights") == "random"],
+        untrained=untrained_models(runs),
         runs=runs,
         labels=labels,
         shared=label.shared,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from hookrun.store import RunResults
 from hookrun.verdicts import Row
 
 OUTCOMES = ("skipped", "partial", "warning", "repaired", "fired")
@@ -46,3 +47,8 @@ def by_cause(rows: Iterable[Row]) -> list[Group]:
         groups.setdefault(key, Group(*key)).rows.append(row)
     rank = {name: place for place, name in enumerate(OUTCOMES)}
     return sorted(groups.values(), key=lambda group: (rank.get(group.outcome, -1), -len(group.rows)))
+
+
+def untrained_models(runs: Iterable[RunResults]) -> list[str]:
+    models = (run.provenance.get("model") for run in runs)
+    return [str(model.get("name")) for model in models if isinstance(model, dict) and model.get("weights") == "random"]

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from hookrun.messages import RunLabels, count, some
-from hookrun.report.summary import Group, by_cause, outcome
+from hookrun.report.summary import Group, by_cause, outcome, untrained_models
 from hookrun.report.text import printable, table, wrap
 from hookrun.store import Array, Results, RunResults
 from hookrun.verdicts import Row
@@ -51,6 +51,8 @@ def report_lines(results: Results, *, everything: bool = False) -> Iterator[str]
             names = some(name for name, _ in run.unreadable.values())
             yield from wrap(f"Left out, as unreadable: {count(len(run.unreadable), 'sample')} ({names}).")
     yield ""
+    if untrained := untrained_models(results.runs):
+        yield from wrap(f"RANDOM WEIGHTS in {some(untrained)}: the values say nothing about a trained model.")
     yield from wrap(_totals(rows))
 
 

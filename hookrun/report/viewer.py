@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hookrun.report.gallery import first_samples
+from hookrun.report.gallery import first_samples, target_name
 from hookrun.report.maps import CannotDraw, drawings
 from hookrun.report.reading import Allowance
 from hookrun.report.text import printable
@@ -51,6 +51,7 @@ def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str,
             galleries[index] = pool.add(first_samples(drawing.run))
         entry: dict[str, Any] = {"run": index, "layer": printable(drawing.layer), "method": printable(drawing.method)}
         entry |= {"caption": drawing.caption, "rank": drawing.rank, "gallery": galleries[index]}
+        entry["target"] = target_name(drawing.run) if drawing.follows_target else ""
         try:
             with np.errstate(all="ignore"):
                 entry["frames"] = pool.add(drawing.render())

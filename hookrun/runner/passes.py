@@ -93,7 +93,13 @@ class Pass:
             "lanes": LANES if self._in_lanes else 1,
             **tuned,
         }
-        return [request.record(shared) for request in requests]
+        depths = {layer: depth for depth, (layer, call) in enumerate(self._diagnosis.returned) if call == 0}
+
+        def outline(request: Request) -> dict[str, Any]:
+            own = {name: depths[layer] for name, layer in request.layers.items() if layer in depths}
+            return bench.layers.outline(request.layers) | {"depth": own}
+
+        return [request.record(shared | {"outline": outline(request)}) for request in requests]
 
     def release(self) -> None:
         """Free the model. It is built again if it is needed."""

@@ -3,21 +3,18 @@
 import json
 import os
 import re
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from hookrun.messages import RunLabels, count, did_you_mean
-from hookrun.patterns import match_names
-from hookrun.store.arrays import Array, NotStored, Tensors
+from hookrun.errors import BadInput
+from hookrun.messages import RunLabels, count, did_you_mean, log
+from hookrun.patterns import BY_TYPE, match_names, match_types
+from hookrun.store.arrays import NotStored, Tensors
+from hookrun.store.checksums import damaged_rows
 from hookrun.store.source import Source
-from hookrun.verdicts import Row
-
-_READ_BYTES = 64 << 20
+from hookrun.verdicts import Row, module_name
 
 
 class RunResults:
@@ -69,13 +66,34 @@ class RunResults:
                 layers.setdefault(row.layer, []).append(row)
         return layers
 
-    def layers(self, pattern: str | None = None) -> dict[str, Tensors]:
+    def layers(self, pattern: str | Iterable[str] | None = None) -> dict[str, Tensors]:
         """The layers asked for, skipped ones included, or those of them that match. `relu` matches `relu@1`."""
-        modules = {site: re.sub(r"@\d+$", "", site).replace("%2F", "/") for site in self._rows_by_layer}
+        modules = {site: module_name(site) for site in self._rows_by_layer}
         if pattern is None:
             return {site: self[site] for site in modules}
-        matches = {pattern} if pattern in modules else set(match_names(pattern, list(dict.fromkeys(modules.values()))))
+        names, matches = list(dict.fromkeys(modules.values())), set()
+        for each in [pattern] if isinstance(pattern, str) else pattern:
+            matches.update([each] if each in modules else self._match(each, names))
         return {site: self[site] for site, module in modules.items() if site in matches or module in matches}
+
+    def _match(self, pattern: str, names: list[str]) -> list[str]:
+        outline = self.provenance.get("outline", {})
+        if not outline and re.search(r"^type:|(^|[.-])-\d", pattern):
+            log.warning("The file does not describe its model, so %s is matched by the stored names alone.", pattern)
+        if pattern.startswith(BY_TYPE):
+            return match_types(pattern, outline.get("types", {}))
+        return match_names(pattern, names, outline.get("numbered"))
+
+    @cached_property
+    def _settings(self) -> dict[str, set[str]]:
+        """By key, the ways to write its value: as typed, and as it was resolved."""
+        resolved = self.provenance.get("job", {}).get("config", {})
+        resolved = {**resolved, "hook": list(resolved["hook"])} if "hook" in resolved else resolved
+        settings: dict[str, set[str]] = {}
+        for text in (*self.overrides, *(f"{key}={value}" for key, value in resolved.items())):
+            key, _, value = _plain(text).partition("=")
+            settings.setdefault(key, set()).add(value)
+        return settings
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows_by_layer)
@@ -128,9 +146,13 @@ class Results:
         return [row._asdict() for row in self.rows]
 
     def select(self, *overrides: str, **values: Any) -> list[RunResults]:
-        """The runs with all these overrides: `select("modes.eval=false", seed=1)`."""
-        wanted = {_plain(text) for text in (*overrides, *(f"{key}={value}" for key, value in values.items()))}
-        return [run for run in self.runs if wanted <= set(map(_plain, run.overrides))]
+        """The runs with all these values, typed or by default: `select("modes.eval=false", seed=1)`."""
+        typed = [text for line in overrides for text in re.split(r"\s+(?=[+~]*[\w./@]+=)", line)]
+        wanted = [_plain(text).partition("=")[::2] for text in (*typed, *(f"{k}={v}" for k, v in values.items()))]
+        known = {key for run in self.runs for key in run._settings} if wanted else set()
+        for key in {key for key, _ in wanted} - known:
+            log.warning("No run has the key %s.%s", key, did_you_mean(key, known, 1))
+        return [run for run in self.runs if all(value in run._settings.get(key, ()) for key, value in wanted)]
 
     def run(self, *overrides: str | int, **values: Any) -> RunResults:
         """The one run with this index, or with these overrides."""
@@ -158,7 +180,7 @@ class Results:
         """A layer that only one run has."""
         return self._only([run for run in self.runs if layer in run] or self.runs[:1])[layer]
 
-    def layers(self, pattern: str | None = None) -> dict[str, Tensors]:
+    def layers(self, pattern: str | Iterable[str] | None = None) -> dict[str, Tensors]:
         """The layers that match, where each belongs to only one run."""
         return {site: self[site] for run in self.runs for site in run.layers(pattern)}
 
@@ -184,37 +206,14 @@ class Results:
 
     def damaged_rows(self) -> Iterator[tuple[str, int]]:
         """Reads every tensor, and yields the dataset and the row wherever a checksum fails or the tensor is gone."""
-        source, seen = self._source, set()
-        for run in self.runs:
-            base = f"runs/{run.index}"
-            for group in source.names(f"{base}/checksums"):
-                for name, checksums in Tensors(source, f"{base}/checksums/{group}").items():
-                    path = f"{base}/{group}/{name}"
-                    dataset = source.find(path)
-                    if dataset is None or dataset not in seen:
-                        seen.add(dataset)
-                        yield from ((path, row) for row in _failing_rows(dataset, checksums))
+        return damaged_rows(self._source, [run.index for run in self.runs])
 
 
 def open_results(path: str | os.PathLike[str]) -> Results:
     """Open a results file. Only its report is read at once, and nothing that it names is run."""
+    if not isinstance(path, str | os.PathLike):
+        raise BadInput(f"hookrun.open takes the path of a results file, not {path!r:.80}.")
     return Results(Path(path).expanduser())
-
-
-def _failing_rows(dataset: Any, checksums: Array) -> Iterator[int]:
-    if getattr(dataset, "shape", ())[:1] != checksums.shape:
-        yield from range(len(checksums))
-        return
-    step = 1 if dataset.chunks else max(1, _READ_BYTES * len(dataset) // max(1, dataset.nbytes))
-    for start in range(0, len(dataset), step):
-        expected = checksums[start : start + step]
-        try:
-            rows = dataset[start : start + step].reshape(len(expected), -1)
-        except OSError:  # a compressed row that no longer inflates
-            yield from range(start, start + len(expected))
-            continue
-        actual = np.fromiter(map(zlib.crc32, rows), np.uint32)
-        yield from (start + np.flatnonzero(actual != expected)).tolist()
 
 
 def _plain(override: str) -> str:

@@ -52,6 +52,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(downloads, "_silent_until", {})
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -113,6 +114,7 @@ def test_without_weights_only_the_packaged_data_runs(hub, tmp_path, monkeypatch,
             opened(subject, **own)
     with pytest.raises(BadInput, match=reason):
         build("timm", NAME, pretrained=True)
+    assert len(hub.asked) == (1 if silent else 2)  # a silent server is waited for once
 
 
 def test_a_checkpoint_takes_the_place_of_the_download(hub, tmp_path):

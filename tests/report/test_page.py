@@ -91,3 +91,13 @@ def test_only_an_earlier_page_is_replaced_unasked(hookrun_cli, token_run, tmp_pa
     assert (tmp_path / "mine.html").read_text() == "mine"
     assert hookrun_cli("report", "r.h5", "-o", "mine.html", "--overwrite").status == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.html", "r.h5", "r.html"]
+
+
+def test_a_map_names_its_target_where_it_has_one(hookrun_cli):
+    words = ["model=transformer_encoder", "layers=encoder.layers.0", "hook=[tensor,attention]", "attribution=saliency"]
+    assert hookrun_cli("-m", *words, "target=2,label", "output=a.h5").status == 0
+    with open_results("a.h5") as results:
+        maps = viewer.viewer_data(results.runs, {0: "", 1: ""})["maps"]
+    targets = {(entry["run"], entry["method"]): entry["target"] for entry in maps}
+    assert (targets[0, "saliency"], targets[1, "gradient size"]) == ("class 2", "the label")
+    assert targets[0, "activation size"] == targets[0, "attention: all queries"] == ""

@@ -1,3 +1,4 @@
+import sys
 from types import SimpleNamespace
 
 from hookrun.report.terminal import report_lines
@@ -8,7 +9,7 @@ FIX = "modes.force_grad=true 'layers=[" + ",".join(f"encoder.layers.{number}" fo
 
 
 def lines(rows, **options):
-    run = SimpleNamespace(index=0, overrides=(), unreadable={})
+    run = SimpleNamespace(index=0, overrides=(), unreadable={}, provenance={})
     return list(report_lines(SimpleNamespace(rows=rows, runs=[run]), **options))
 
 
@@ -45,3 +46,21 @@ def test_users_text_is_neither_markup_nor_control_codes():
 
 def test_columns_line_up():
     assert list(table(("a", "b"), [("long", ""), ("x", "y")])) == ["a     b", "long", "x     y"]
+
+
+def test_random_weights_are_named_by_show(hookrun_cli):
+    assert hookrun_cli("model=lstm", "layers=head", "output=a.h5").status == 0
+    assert "RANDOM WEIGHTS in lstm" in hookrun_cli("show", "a.h5").out
+
+
+def test_a_terminal_gets_a_long_message_wrapped_and_a_log_does_not(hookrun_cli, monkeypatch):
+    in_log = hookrun_cli("attribution=nothing_like_it").err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    on_screen = hookrun_cli("attribution=nothing_like_it").err
+    assert (in_log.count("\n"), on_screen.split()) == (1, in_log.split())
+    assert max(map(len, on_screen.splitlines())) <= 80 < len(in_log)
+
+
+def test_a_sweep_gives_each_warning_once(hookrun_cli):
+    words = ["model=custom", "model.factory=hookrun.models.puzzles:Hooked", "layers=head", "dataset.limit=1"]
+    assert hookrun_cli("-m", *words, "seed=0,1").err.count("ImageNet's usual preprocessing") == 1

@@ -9,6 +9,7 @@ from store_helpers import ACTIVATION, GRADIENT, chunk, pass_record, run_record, 
 
 from hookrun.errors import BadInput
 from hookrun.records import Column, Finding, Key
+from hookrun.report.depth import sizes_by_depth
 from hookrun.store import NotStored, open_results
 
 VALUES = np.random.default_rng(0).normal(size=(6, 3, 4, 5)).astype("f4")
@@ -194,3 +195,41 @@ def test_nothing_outside_the_file_is_read(single, tmp_path, kind):
             file.create_virtual_dataset(name, layout)
     with pytest.raises(BadInput, match="does not follow"):
         open_results(single)["conv"].activation[:]
+
+
+@pytest.fixture
+def early_blocks(hookrun_cli):
+    """A sweep over the first two of three blocks, the later one first."""
+    words = ["model=transformer_encoder", "model.kwargs.num_layers=3", "dataset.limit=2", "reduce=none,mean"]
+    assert hookrun_cli("-m", *words, "layers=[encoder.layers.1.norm1,encoder.layers.0.*]", "output=a.h5").status == 0
+    with open_results("a.h5") as results:
+        yield results
+
+
+def test_a_pattern_means_what_it_meant_in_the_model(early_blocks):
+    run = early_blocks.runs[0]
+    assert list(run.layers("encoder.layers.-1.norm1")) == []
+    assert list(run.layers("encoder.layers.-2.norm1")) == ["encoder.layers.1.norm1"]
+    assert list(run.layers(["type:MultiheadAttention", "**.linear2"])) == [
+        "encoder.layers.0.self_attn",
+        "encoder.layers.0.linear2",
+    ]
+
+
+def test_a_file_that_does_not_describe_its_model_says_so(single, caplog):
+    with open_results(single) as results:
+        assert list(results.layers("blocks.-2")) == ["blocks.0"]
+    assert "stored names alone" in caplog.text
+
+
+def test_runs_are_chosen_by_their_defaults_too(early_blocks, caplog):
+    assert len(early_blocks.select("modes.fast_path=auto", seed=0, hook="tensor")) == 2
+    assert early_blocks.run("dataset.limit=2 reduce=mean").index == 1
+    assert (early_blocks.select(seed=1), caplog.text) == ([], "")
+    assert early_blocks.select(redcue="mean") == []
+    assert "Did you mean reduce?" in caplog.text
+
+
+def test_the_page_orders_layers_as_they_run(early_blocks):
+    names = list(sizes_by_depth(early_blocks.runs)[0][0].layers)
+    assert (names[0], names[-1]) == ("encoder.layers.0.self_attn", "encoder.layers.1.norm1")

@@ -100,7 +100,8 @@ function figure({ map, head, name }, index) {
   let range = frame ? "no finite value" : "not drawn";
   if (frame?.range) range = frame.flat ? `${frame.range[0]} everywhere` : frame.range.map(short).join(" to ");
   if (levels.includes(NOT_FINITE)) range += "; magenta is not finite";
-  return element("figure", "", drawn, element("figcaption", "", name ? element("b", "", ...breakable(name)) : "", range));
+  const title = name ? element("b", "", ...breakable(name)) : "";
+  return element("figure", "", drawn, element("figcaption", "", title, map.target ? `for ${map.target} · ` : "", range));
 }
 
 const short = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(value));
@@ -132,7 +133,8 @@ function drawMaps() {
   const more = views.length > shown.length ? ` The first ${shown.length} of ${views.length} are side by side.` : "";
   $("caption").textContent = map.caption + more;
   $("opacity").parentElement.hidden = overTokens;
-  drawLegend(frames, overTokens);
+  const oneScale = shown.every((view) => data.pool[view.map.frames]?.signed === frames?.signed);
+  drawLegend(oneScale && frames, overTokens);
   $("gallery").className = overTokens || shown.length > 3 ? "rows" : shown.length > 1 ? "few" : "";
   $("gallery").replaceChildren(
     ...data.pool[map.gallery].map((sample, index) =>

@@ -45,6 +45,8 @@ def _behaves_alike(was: Origin, now: Origin) -> bool:
 
 
 def _shown(key: str, value: object) -> str:
+    if value in (None, []):
+        return "unset"
     return to_json(list(value) if key == "hook" and isinstance(value, dict) else value).replace('"', "")[:120]
 
 
