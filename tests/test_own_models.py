@@ -106,7 +106,10 @@ def test_the_residual_stream_of_gpt2_at_the_last_token(job, hf_model, tmp_path):
 
     run = job("distilgpt2", f"model.name={name}")
 
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name),
+        AutoTokenizer.from_pretrained(name, local_files_only=True),
+    )
     blocks = len(model.transformer.h)
     for index, prompt in enumerate(PROMPTS):
         alone = model(**tokenizer(prompt, return_tensors="pt"), output_hidden_states=True)
@@ -122,7 +125,7 @@ def test_the_attention_of_bert_on_sentences_of_unequal_length(job, hf_model, tmp
 
     name = hf_model("bert", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     model = AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager")
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True)
     layer = (
         "bert.encoder.layer.{}.attention.self" if Path(name).is_dir() else "distilbert.transformer.layer.{}.attention"
     )
