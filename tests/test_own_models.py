@@ -118,6 +118,7 @@ def test_the_residual_stream_of_gpt2_at_the_last_token(job, hf_model, tmp_path):
         for found, state in zip(stored, alone.hidden_states[1:], strict=True):
             assert_close(found.numpy(), state[0, -1])
         assert run["samples/prediction"][index] == alone.logits[0, -1].argmax()
+        assert run["samples/predicted_token"].asstr()[index] == tokenizer.decode([alone.logits[0, -1].argmax()])
 
 
 def test_the_attention_of_bert_on_sentences_of_unequal_length(job, hf_model, tmp_path):

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hookrun.messages import RunLabels
-from hookrun.report.reading import MAX_ROW_BYTES, meanings, row_bytes
+from hookrun.report.reading import MAX_ROW_BYTES, depth, meanings, row_bytes
 from hookrun.store import RunResults
-from hookrun.verdicts import module_name
 
 KINDS = ("activation", "gradient")
 MOST_LAYERS = 1000
@@ -68,11 +67,6 @@ def _series(runs: Sequence[RunResults]) -> list[Series]:
 
 
 def _by_depth(runs: Sequence[RunResults]) -> list[tuple[RunResults, str]]:
-    """The layers in the order in which they run. Those that never do come last."""
-
-    def depth(run: RunResults, layer: str) -> float:
-        return float(run.provenance.get("outline", {}).get("depth", {}).get(module_name(layer), math.inf))
-
     layers = dict.fromkeys((run, row.layer) for run in runs for row in run.rows if row.kind in KINDS)
     return sorted(layers, key=lambda entry: depth(*entry))
 

@@ -36,6 +36,8 @@ def _sample(run: RunResults, index: int) -> dict[str, Any]:
         and "output_names" in run.samples
     ):
         sample["prediction"] += f" (class {run.samples['prediction'][index]})"  # to be compared with the label
+    if "predicted_token" in run.samples:
+        sample["prediction"] = f"“{_short(run.samples['predicted_token'][index])}”"
     if "image" in run.previews and index < len(run.previews["image"]):
         sample["picture"] = _data_url(run.previews["image"].row(index))
     if "tokens" in run.samples:

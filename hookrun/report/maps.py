@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.report.gallery import MOST_SAMPLES
-from hookrun.report.reading import meanings, row_bytes
+from hookrun.report.reading import depth, meanings, row_bytes
 from hookrun.store import Array, RunResults
 
 Floats = NDArray[np.float32]
@@ -61,7 +61,7 @@ def drawings(run: RunResults) -> Iterator[Drawing]:
     for method, array in run.attributions.items():
         if _is_tensor(method, array):
             yield Drawing(run, WHOLE_MODEL, method, array, "Summed over any channels or features.", 1, _summed)
-    for layer, tensors in run.layers().items():
+    for layer, tensors in sorted(run.layers().items(), key=lambda entry: depth(run, entry[0])):
         for name, array in tensors.items():
             kind = name.partition(".")[0]
             is_link = any(other.startswith(f"{name}.") for other in tensors)

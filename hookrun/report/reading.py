@@ -1,9 +1,11 @@
 """What the page's parts share in reading a run: the meaning of axes, and a limit on work."""
 
+import math
 import re
 from dataclasses import dataclass
 
-from hookrun.store import Array
+from hookrun.store import Array, RunResults
+from hookrun.verdicts import module_name
 
 MAX_ROW_BYTES = 256 << 20
 
@@ -28,3 +30,8 @@ def meanings(array: Array) -> list[str]:
 
 def row_bytes(array: Array) -> int:
     return array.nbytes // max(1, len(array))
+
+
+def depth(run: RunResults, layer: str) -> float:
+    """Sorts layers in the order in which they run. Those that never do come last."""
+    return float(run.provenance.get("outline", {}).get("depth", {}).get(module_name(layer), math.inf))

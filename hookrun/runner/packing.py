@@ -1,5 +1,6 @@
 """From a batch's tensors on the device to the columns that the store takes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from hookrun.axes import Rows
 from hookrun.batch import Batch
 from hookrun.records import NO_LABEL, Chunk, Column, Finding, Key
 from hookrun.reductions import REDUCED_KINDS, reduce_rows
+from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Outcome
-from hookrun.runner.placement import Placement
 from hookrun.runner.requests import Form, Request
 
 PREVIEWS, _PREVIEW_SIDE = 16, 224
@@ -30,14 +31,14 @@ class _Pending(NamedTuple):
 
 
 class Packer:
-    def __init__(
-        self,
-        requests: Sequence[Request],
-        placement: Placement,
-        picture: Callable[[Tensor], Tensor] | None,
-        has_labels: bool,
-    ) -> None:
-        self._requests, self.placement, self._picture, self._has_labels = requests, placement, picture, has_labels
+    """Holds no model, so that a pass can free its own."""
+
+    def __init__(self, requests: Sequence[Request], bench: Bench, classes: int | None) -> None:
+        self._requests, self.placement = requests, bench.placement
+        self._picture, self._has_labels = bench.subject.picture, bench.samples.labels is not None
+        tokenizer = bench.subject.intake.tokenizer
+        predicts_tokens = classes and classes >= getattr(tokenizer, "vocab_size", math.inf)
+        self._tokenizer = tokenizer if predicts_tokens else None
         self._methods = {method.stored_name for request in requests for method in request.methods}
         self._forms: dict[Key, list[Form]] = {}
         self.map_fix = "Choose an earlier layer, or another target."
@@ -60,7 +61,7 @@ class Packer:
                 pending[key._replace(variant=str(form))] = _cast(reduced, dtype, self._attrs(key, reduced, batch))
         parts = [(entry.rows.tensor, entry.rows.sizes, entry.spoilt) for entry in pending.values()]
         wait = self.placement.download([tensor for part in parts for tensor in part if tensor is not None])
-        indices, described, findings = [s.index for s in batch.samples], self._describe(batch), outcome.findings
+        indices, described, findings = [s.index for s in batch.samples], self._describe(outcome), outcome.findings
 
         def finish() -> Chunk:
             arrays, chunk = iter(wait()), Chunk(indices, described, findings)
@@ -103,8 +104,8 @@ class Packer:
             extras[Key("", 0, "image", "previews")] = _thumbnails(pictures), ("channel", "height", "width")
         return extras
 
-    def _describe(self, batch: Batch) -> dict[Key, Column]:
-        samples = batch.samples
+    def _describe(self, outcome: Outcome) -> dict[Key, Column]:
+        samples = outcome.batch.samples
         columns = {
             "id": Column(np.array([sample.id for sample in samples], dtype=object)),
             "digest": Column(np.array([sample.digest for sample in samples], dtype=object)),
@@ -117,6 +118,9 @@ class Packer:
             longest = max(len(sample.tokens or ()) for sample in samples)
             padded = [[*(sample.tokens or ()), *[""] * (longest - len(sample.tokens or ()))] for sample in samples]
             columns["tokens"] = Column(np.array(padded, dtype=object), ("token",))
+        if self._tokenizer is not None and outcome.predicted is not None:
+            words = [self._tokenizer.decode([token]) for token in outcome.predicted.tolist()]
+            columns["predicted_token"] = Column(np.array(words, dtype=object))
         return {Key("", 0, name, "samples"): column for name, column in columns.items()}
 
 

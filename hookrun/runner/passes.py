@@ -37,7 +37,7 @@ class Pass:
         with bench.working():
             requests = make_requests(runs, bench)
             findings = self._examine(requests, bench)
-            self._packer = Packer(requests, bench.placement, bench.subject.picture, self.samples.labels is not None)
+            self._packer = Packer(requests, bench, self._diagnosis.classes)
             with bench.engine(self._wanted, self._diagnosis) as engine:
                 example = tuning.plain_example(engine, bench)
                 self.example_sketch = sketch(example)

@@ -101,7 +101,8 @@ function figure({ map, head, name }, index) {
   if (frame?.range) range = frame.flat ? `${frame.range[0]} everywhere` : frame.range.map(short).join(" to ");
   if (levels.includes(NOT_FINITE)) range += "; magenta is not finite";
   const title = name ? element("b", "", ...breakable(name)) : "";
-  return element("figure", "", drawn, element("figcaption", "", title, map.target ? `for ${map.target} · ` : "", range));
+  const target = map.target ? `for ${map.target}: ` : "";
+  return element("figure", "", drawn, element("figcaption", "", title, target, element("span", "", range)));
 }
 
 const short = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(value));
