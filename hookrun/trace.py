@@ -10,7 +10,7 @@ from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 from hookrun.store import NotStored
 from hookrun.verdicts import Row, Tally, count_calls, module_name, report_rows, site_name
 
-NOT_RUN = Finding("never_called", "It has not run in this block.", "Call the model inside the with block.", True)
+_NOT_RUN = Finding("never_called", "It has not run in this block.", "Call the model inside the with block.", True)
 
 
 class Reading(NamedTuple):
@@ -87,7 +87,7 @@ class Trace(Mapping[str, LayerTrace]):
     def _sites(self, name: str) -> dict[str, LayerTrace]:
         layer = self.layers[name]
         tensors, findings, count = self._readers[layer]() if layer in self._readers else Reading({}, {}, 0)
-        findings = findings or {Key(layer, 0, kind): [NOT_RUN] for kind in self.kinds}
+        findings = findings or {Key(layer, 0, kind): [_NOT_RUN] for kind in self.kinds}
         tallies = {key: _tally(key, tensor, count) for key, tensor in tensors.items()}
         rows = report_rows(0, {name: layer}, findings, tallies, count)
         calls = count_calls([*tensors, *findings])[layer]

@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,6 +24,12 @@ def draw(*shape):
 
 def small():
     return seeded(lambda: nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)))
+
+
+def tiny_gpt2():
+    transformers = pytest.importorskip("transformers")
+    settings = transformers.GPT2Config(vocab_size=30, n_embd=8, n_layer=1, n_head=2, eos_token_id=None, bos_token_id=0)
+    return seeded(lambda: transformers.GPT2LMHeadModel(settings))
 
 
 class Flow(nn.Module):
@@ -317,9 +324,7 @@ def test_padding_is_read_as_in_a_run(record):
 
 
 def test_a_step_of_generation_has_its_one_token():
-    transformers = pytest.importorskip("transformers")
-    settings = transformers.GPT2Config(vocab_size=30, n_embd=8, n_layer=1, n_head=2, eos_token_id=None, bos_token_id=0)
-    model, ids = seeded(lambda: transformers.GPT2LMHeadModel(settings)).eval(), torch.tensor([[1, 2, 3], [4, 5, 6]])
+    model, ids = tiny_gpt2(), torch.tensor([[1, 2, 3], [4, 5, 6]])
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
     with hookrun.capture(model, "transformer.ln_f", hook="forward") as trace:
         text = model.generate(ids, **options)
@@ -339,3 +344,135 @@ def test_a_step_of_generation_has_its_one_token():
 def test_bad_arguments(keys, message):
     with pytest.raises(hookrun.BadInput, match=message), hookrun.capture(small(), **{"layers": "0", **keys}):
         pass
+
+
+def test_generate_still_sees_what_forward_takes():
+    model, ids = tiny_gpt2(), torch.tensor([[1, 2, 3, 7], [0, 0, 5, 6]])
+    options = {"max_new_tokens": 2, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+    with hookrun.capture(model, "transformer.h.0", hook="forward"):
+        traced = model.generate(ids, attention_mask=ids != 0, **options).logits
+    assert all(map(torch.equal, traced, model.generate(ids, attention_mask=ids != 0, **options).logits))
+
+
+@pytest.mark.parametrize("counts_padding", [True, False])
+def test_a_loss_that_counts_the_padding_keeps_its_gradient(counts_padding):
+    model, ids = tiny_gpt2(), torch.tensor([[1, 2, 3, 7, 8], [5, 6, 0, 0, 0]])
+    labels = ids if counts_padding else ids.masked_fill(ids == 0, -100)
+    step = lambda model: model(ids, attention_mask=ids != 0, labels=labels).loss.backward()  # noqa: E731
+    _, gradient = retained(model, "transformer.h.0", step)
+    with hookrun.capture(model, "transformer.h.0") as trace:
+        step(model)
+    assert_close(trace["transformer.h.0"].gradient, gradient)
+    assert ("padding_counted" in causes(trace)) == counts_padding
+
+
+def by_length(m, x, lengths):
+    order = lengths.argsort(descending=True, stable=True)
+    return m.b(m.a(x)[order])[order.argsort()]
+
+
+def test_a_model_that_sorts_its_batch_is_flagged_though_the_first_lengths_tie():
+    model = Flow(by_length, a=nn.Linear(3, 4), b=nn.Linear(4, 2))
+    with hookrun.capture(model, ["a", "b"], hook="forward") as trace:
+        model(draw(5, 3), torch.tensor([7, 7, 7, 3, 5]))
+    assert [row.cause for row in trace.rows] == ["", "unsplit"]
+
+
+def shuffling(m, x):
+    order = torch.randperm(len(x))
+    return m.b(m.drop(x)[order])[order.argsort()]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_run_puts_shuffled_rows_in_order_or_says_that_it_cannot(record, seed):
+    model = Flow(shuffling, drop=nn.Dropout(), b=nn.Linear(3, 2))
+    results = record(model, draw(8, 3), layers="b", hook="forward", seed=seed)
+    assert_close(results["b"].activation, model.b(draw(8, 3)).detach())
+    assert (
+        "unsplit"
+        in record(model, draw(8, 3), layers="b", hook="forward", seed=seed, modes={"eval": False}).rows[0].cause
+    )
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_that_holds_no_layer_asked_for_stays_on(reentrant):
+    def step(model):
+        model(draw(5, 3)).square().sum().backward()
+        return model.block[0].weight.grad is None, model.block[1].running_mean.tolist(), model.head.weight.grad.tolist()
+
+    flow = lambda m, x: m.head(checkpoint(m.block, x, use_reentrant=reentrant))  # noqa: E731
+    model = Flow(flow, block=nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), head=nn.Linear(4, 2))
+    untouched = step(copy.deepcopy(model))
+    with hookrun.capture(model, "head") as trace:
+        assert step(model) == untouched
+    assert trace["head"].gradient.any()
+
+
+def test_a_compiled_wrapper_around_the_model():
+    model = small()
+    compiled = torch.compile(model, backend="eager")
+    compiled(draw(5, 3))
+    with hookrun.capture(model, "1") as trace:
+        STEPS["inputs"](compiled)
+    assert_close(trace["1"].gradient, retained(small(), "1", STEPS["inputs"])[1])
+
+
+def test_a_model_that_runs_at_neither_one_sample_nor_three():
+    def flow(m, x):
+        assert len(x) % 2 == 0
+        return m.net(x)
+
+    model = Flow(flow, net=nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)))
+    step = lambda model: model(draw(8, 3)).square().sum().backward()  # noqa: E731
+    _, gradient = retained(model, "net.1", step)
+    with hookrun.capture(model, "net.1") as trace:
+        step(model)
+    assert_close(trace["net.1"].gradient, gradient)
+    assert causes(trace) == {"samples_coupled"}
+
+
+def test_torch_func_and_vectorised_jacobians_work_in_the_block(caplog):
+    def jacobians(model):
+        vectorised = torch.autograd.functional.jacobian(model, draw(2, 3), vectorize=True)
+        return vectorised, torch.func.jacrev(model)(draw(2, 3)), torch.vmap(model)(draw(2, 3))
+
+    model = small()
+    with hookrun.capture(model, "1"):
+        found = jacobians(model)
+    assert all(map(torch.equal, found, jacobians(model)))
+    assert caplog.text.count("torch.func") == 1
+
+
+def test_two_calls_for_one_backward_pass():
+    model = small()
+    with hookrun.capture(model, "1") as trace:
+        model(draw(5, 3)).sum().backward()
+        model(draw(5, 3)).sum().backward()
+        assert causes(trace) == set()
+        (model(draw(5, 3)) - model(2 * draw(5, 3))).sum().backward()
+    assert causes(trace) == {"reused"}
+    with hookrun.capture(model, "1") as first:
+        left = model(draw(5, 3))
+    with hookrun.capture(model, "1") as second:
+        right = model(draw(5, 3))
+    (left - right).sum().backward()
+    assert torch.equal(first["1"].gradient, -second["1"].gradient)
+
+
+def test_the_users_own_hooks_collect_only_the_real_call():
+    class Collector:
+        def __init__(self):
+            self.seen = []
+
+        def __call__(self, module, args, output):
+            self.seen.append(output)
+
+    model, plain, by_name, given, collector = small(), [], {"0": []}, [], Collector()
+    model[0].register_forward_hook(lambda module, args, output: plain.append(output))
+    model[0].register_forward_hook(lambda module, args, output: by_name["0"].append(output))
+    model[0].register_forward_pre_hook(partial(lambda into, module, args: into.append(args), given))
+    model[0].register_forward_hook(collector)
+    with hookrun.capture(model, "2"):
+        model(draw(5, 3))
+    assert [len(each) for each in (plain, by_name["0"], given, collector.seen)] == [1, 1, 1, 1]

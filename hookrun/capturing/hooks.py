@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +90,23 @@ def installed_hooks(layers: Layers) -> list[Installed]:
         for name, tensor in tensors:
             for kind, table in _TENSOR_TABLES.items():
                 collect(getattr(tensor, table, None), kind, scope, name)
+    return found
+
+
+def hook_variables(layers: Layers) -> list[object]:
+    """What the model's own hooks can reach by name, and so may collect their tensors in."""
+    found: list[object] = []
+    for entry in installed_hooks(layers):
+        function = entry.table[entry.handle]
+        while isinstance(function, functools.partial | torch_module._WrappedHook):
+            found += [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
+            function = function.func if isinstance(function, functools.partial) else function.hook
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            with suppress(ValueError):  # a variable that is not yet assigned
+                variables = inspect.getclosurevars(function)
+                found += [*variables.nonlocals.values(), *variables.globals.values(), *(function.__defaults__ or ())]
+        own = getattr(getattr(function, "__self__", function), "__dict__", {})
+        found += [own, *own.values()]
     return found
 
 

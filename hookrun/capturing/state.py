@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hookrun.messages import log
 
+_CONTAINERS = (dict, list, set, deque)
 _BACKUP_BYTES = 512 << 20  # of parameters, the smallest first; the rest are only spot-checked
 
 
@@ -36,10 +37,10 @@ def preserved(model: nn.Module) -> Iterator[None]:
     """Put back the model's attributes, hooks, mode and buffers, and its parameters' place, type and gradients."""
     modules = [module for module in model.modules() if not any(map(nn.parameter.is_lazy, module.parameters(False)))]
     modes = [(module, module.training) for module in modules]
-    held = [value for module in modules for value in (vars(module), *vars(module).values())]
+    held = [value for module in modules for value in vars(module).values()]
     parameters = [(p, p.data, p.requires_grad, p.grad) for module in modules for p in module.parameters(False)]
     buffers = [(module, *named) for module in modules for named in module.named_buffers("", False, False)]
-    undos = [undo for value in (*held, *(buffer for *_, buffer in buffers)) if (undo := _undo_for(value))]
+    undos = _undos([*map(vars, modules), *held, *_within(held), *(buffer for *_, buffer in buffers)])
     for parameter, *_ in parameters:
         parameter.grad = None  # `Module.to` would convert it in place
     try:
@@ -57,9 +58,32 @@ def preserved(model: nn.Module) -> Iterator[None]:
             module._buffers[name] = buffer
 
 
+@contextmanager
+def contents_kept(values: Iterable[object]) -> Iterator[None]:
+    """Put back what those of `values` that are containers hold, and the containers in them."""
+    containers = [value for value in values if isinstance(value, _CONTAINERS)]
+    undos = _undos([*containers, *_within(containers)])
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo()
+
+
+def _within(values: Iterable[object]) -> Iterator[object]:
+    """The containers in containers, as in `features[name].append(output)`."""
+    for value in values:
+        if isinstance(value, dict | list) and 0 < len(value) <= 1000:
+            yield from (x for x in (value.values() if isinstance(value, dict) else value) if isinstance(x, _CONTAINERS))
+
+
+def _undos(values: Iterable[object]) -> list[Callable[[], object]]:
+    return [undo for undo in map(_undo_for, values) if undo]
+
+
 def _undo_for(value: object) -> Callable[[], object] | None:
     """What takes a mutable attribute back to how it is now."""
-    if isinstance(value, dict | list | set | deque):
+    if isinstance(value, _CONTAINERS):
         return partial(_refill, value, value.copy())
     if isinstance(value, Tensor) and _is_plain(value):
         return partial(_rewrite, value, value.detach().clone())
@@ -139,3 +163,9 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_transformed(tensor: Tensor | None = None) -> bool:
+    """Whether `torch.func` is at work, or `tensor` is the gradient of a vectorised Jacobian."""
+    is_batched = tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return is_batched or torch._C._are_functorch_transforms_active()

@@ -79,7 +79,7 @@ class Arrangement:
                 values = self._attempt([examples[index] for index in order])
                 self.runs_batched &= values is not None
                 self._batches |= {order: values} if values is not None else {}
-        if not self.runs_batched:
+        if not self.runs_batched and self.runs_alone:
             self._batches = {}
         self._first, self._again = self._twice(examples[:1] if self._singles else examples[:2])
         self._resized = self._resize() if self._singles else {}
@@ -164,11 +164,11 @@ class Arrangement:
             # The same for every sample, as a learnt query is, it fits any order; but its gradients do not.
             ambiguous = sum(other <= self._tolerance for other in errors.values()) > 1
             return replace(arranged, alone=arranged.alone or ambiguous)
+        if not random and self._error_when_sorted(singles, batches) <= min(self._tolerance, error / 20):
+            return Arranged(layout, [_REORDERED], alone=True)
         if random or self._drew:
             coupled = self._partner_matters(layout, batches)
             return replace(arranged, findings=arranged.findings + [_COUPLED] * coupled + [_RANDOM] * (not coupled))
-        if self._error_when_sorted(singles, batches) <= min(self._tolerance, error / 20):
-            return Arranged(layout, [_REORDERED], alone=True)
         if self._dry.examples[0].padding and not self._dry.layers.model.training:
             return Arranged(layout, [_PADDING], alone=True)
         return replace(arranged, findings=[*arranged.findings, _COUPLED])

@@ -62,6 +62,7 @@ class _Examination:
         arrangement = Arrangement(self.dry, self.values_wanted, self.repairs, seen, self._geometry(seen), function)
         diagnosis, values = self._find_the_samples(arrangement, readout, seen)
         diagnosis.returned = witness.returned
+        self._note_shuffle(diagnosis, seen)
         self._check_gradients(diagnosis, values, witness, seen)
         diagnosis.findings = list_findings(self.question.wanted, values, self.found, by_layer, diagnosis.attends)
         same_calls = all(order == witness.returned for order in arrangement.returned)
@@ -112,6 +113,15 @@ class _Examination:
             readout.logits = None  # predictions are an extra here, and not worth running the samples alone for
         diagnosis.classes = self._count_classes(readout, seen.output, diagnosis.alone)
         return diagnosis, {key: values[key] for key in taken}
+
+    def _note_shuffle(self, diagnosis: Diagnosis, seen: Watch) -> None:
+        """A run finds misplaced rows by running the samples again, unless their values then differ anyway."""
+        detail = f"The model reorders its batch at {seen.shuffle_line}, so these rows may be in its order, not yours."
+        layers = [layer for layer in self.question.wanted if id(self.dry.layers[layer]) in seen.after_shuffle]
+        diagnosis.shuffled = dict.fromkeys(layers, Finding("unsplit", detail))
+        if (diagnosis.coupled or diagnosis.random) and not diagnosis.alone:
+            keys = [key for key in diagnosis.layouts if key.layer in diagnosis.shuffled]
+            self.note((at, diagnosis.shuffled[key.layer]) for key in keys for at in (key, gradient_key(key)))
 
     def _count_classes(self, readout: Readout, output: Any, alone: bool) -> int | None:
         samples = self.samples[:1] if alone else self.samples

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from hookrun import trees
 from hookrun.batch import Batch, Sample, collate
+from hookrun.capturing.hooks import hook_variables
 from hookrun.capturing.modes import SeeThroughMode
 from hookrun.capturing.probes import open_leaf
 from hookrun.capturing.recorder import Recorder
-from hookrun.capturing.state import patched, preserved, undoing_writes
+from hookrun.capturing.state import contents_kept, patched, preserved, undoing_writes
 from hookrun.errors import HookrunError
 from hookrun.seeding import seeded
 from hookrun.sites import Layers
@@ -43,13 +45,22 @@ class DryRuns:
         with undoing_writes(self.layers.model) as undo, patched(self, "_undo_writes", undo):
             yield
 
+    @cached_property
+    def _hook_variables(self) -> list[object]:
+        return hook_variables(self.layers)
+
     def batch(self, samples: Sequence[Sample]) -> Batch:
         return self.place(collate(samples))
 
     @contextmanager
     def session(self, graph: bool, frozen: bool = False) -> Iterator[None]:
         model = self.layers.model
-        with preserved(model), seeded(self.seed, self.device), warnings.catch_warnings(action="ignore"):
+        with (
+            preserved(model),
+            contents_kept(self._hook_variables),
+            seeded(self.seed, self.device),
+            warnings.catch_warnings(action="ignore"),
+        ):
             for parameter in model.parameters() if frozen else ():
                 parameter.requires_grad_(False)
             try:

@@ -7,7 +7,7 @@ from typing import Any
 from hookrun.axes import Layout
 from hookrun.capturing.recorder import Wanted
 from hookrun.capturing.repairs import Repairs
-from hookrun.records import Findings, Key, value_key
+from hookrun.records import Finding, Findings, Key, value_key
 from hookrun.schema import Modes
 from hookrun.targets import Readout, Target
 
@@ -47,6 +47,7 @@ class Diagnosis:
     random: bool = False
     data_dependent: bool = False  # a later batch may differ from the dry runs in ways that shapes do not show
     may_reorder: bool = False  # and may even have its samples in another order
+    shuffled: dict[str, Finding] = field(default_factory=dict)  # the layers that run after the model reorders it
 
     # What else was seen of the model and the examples.
     picture: tuple[int, ...] | None = None  # the examples' height and width

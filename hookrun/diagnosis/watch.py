@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from hookrun import trees
 from hookrun.batch import Sample
 from hookrun.capturing.forcing import COPIES, DETACHES, ESCAPES
-from hookrun.capturing.frames import model_line, running_modules
+from hookrun.capturing.frames import model_line, running_modules, torch_files
 from hookrun.capturing.hooks import TensorHooks
 from hookrun.capturing.modes import Function, named_arguments
 from hookrun.capturing.recorder import Recorder
@@ -49,6 +49,8 @@ class Watch(TensorHooks):
         self.may_cut = False
         self.reads = 0  # how often a value reaches Python, where it may steer the control flow
         self.selects = False  # values decide a shape or an order
+        self.shuffle_line: str | None = None  # where it first puts a tensor's rows in another order
+        self.after_shuffle: set[int] = set()  # the modules that return after that, by id
         self.heads = Heads()
         self.masks = False  # it treats some positions as padding
         self.joins: set[tuple[int, ...]] = set()  # the lengths of the token sequences that it concatenates
@@ -72,6 +74,8 @@ class Watch(TensorHooks):
         selects = name in _SELECTS and (name != "repeat_interleave" or len(given) > 1)
         sorts = name in _SORTS and given[0].numel() == self._count
         self.selects |= by_mask or selects or sorts or (name == "where" and len(args) == 1)
+        if self.shuffle_line is None and self._shuffles(name, given, result):
+            self.shuffle_line, self.selects = model_line(), True
         self.reads += max(given[0].numel(), 1) if name in ESCAPES else name in _READS
         if isinstance(result, Tensor) and not result.is_nested:
             if result.layout == torch.strided and result._base is None:
@@ -90,6 +94,14 @@ class Watch(TensorHooks):
     @property
     def data_dependent(self) -> bool:
         return self.selects or self.reads > 0
+
+    def _shuffles(self, name: str, given: list[Tensor], result: Any) -> bool:
+        """As in `x[order]`. Packing does it too, but torch's own code always undoes that."""
+        if name not in ("__getitem__", "index_select") or len(given) != 2 or self._count == 1 or result.is_nested:
+            return False
+        source, order = given
+        is_order = order.shape == (self._count,) and order.dtype == torch.int64
+        return is_order and source.ndim > 1 and result.shape == source.shape and not _is_called_by_torchs_rnn()
 
     def _compares_with_lengths(self, name: str, given: list[Tensor], result: Any) -> bool:
         """As in `torch.arange(steps) < lengths[:, None]`."""
@@ -114,6 +126,10 @@ class Watch(TensorHooks):
         return isinstance(ours, Tensor) and difference(ours.detach(), result.detach()) <= self._dry.rounding
 
 
+def _is_called_by_torchs_rnn() -> bool:
+    return bool(torch_files() & {"nn/utils/rnn.py", "nn/modules/rnn.py"})
+
+
 def watch(
     dry: DryRuns, samples: Sequence[Sample], repairs: Repairs, lenders: Collection[str] = (), graph: bool = False
 ) -> Watch:
@@ -123,6 +139,8 @@ def watch(
     def note(module: nn.Module, *_: Any) -> None:
         seen.called.pop(id(module), None)
         seen.called[id(module)] = module
+        if seen.shuffle_line:
+            seen.after_shuffle.add(id(module))
 
     with ExitStack() as stack:
         stack.callback(register_module_forward_hook(note).remove)

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from hookrun import trees
 from hookrun.batch import Arguments
 from hookrun.capturing.recorder import Wanted
 from hookrun.capturing.repairs import Repairs
-from hookrun.capturing.state import is_in_backward, patched, without_saved_tensor_hooks
+from hookrun.capturing.state import is_in_backward, is_transformed, patched, without_saved_tensor_hooks
 from hookrun.capturing.substitution import intercepted
 from hookrun.config import runs_from_keys
 from hookrun.diagnosis import Diagnosis, Question, diagnose
@@ -23,7 +23,7 @@ from hookrun.diagnosis.dry import ModelRaised
 from hookrun.errors import BadInput
 from hookrun.live.splitting import as_batch, dry_runs
 from hookrun.live.take import Take
-from hookrun.messages import did_you_mean
+from hookrun.messages import did_you_mean, log
 from hookrun.patterns import ROOT
 from hookrun.schema import Modes
 from hookrun.sites import Layers
@@ -61,7 +61,8 @@ def capture(
     session = _Session(everything, trace, config.modes, sample_axis)
     session.listen()
     try:
-        yield trace
+        with torch.compiler.set_stance("force_eager"):  # compiled code would go around the session, or try to trace it
+            yield trace
     finally:
         session.stop()
 
@@ -82,6 +83,7 @@ class _Session:
         self._layers, self._trace, self._modes, self._sample_axis = layers, trace, modes, sample_axis
         self._diagnoses: dict[tuple[Any, ...], Diagnosis] = {}
         self._takes: dict[str, Take] = {}
+        self._has_warned = False
         self._patches = ExitStack()
         self.stop = self._patches.close
 
@@ -96,7 +98,8 @@ class _Session:
             enter(patched(module, "__reduce_ex__", partial(self._aside, module.__reduce_ex__)))
         for name, _ in inspect.getmembers_static(type(model), inspect.isfunction):
             if name.startswith("forward") and not isinstance(model, torch.jit.ScriptModule):
-                enter(patched(model, name, partial(self._aside, self._call, ROOT, getattr(model, name))))
+                method = getattr(model, name)  # whose signature must show: `generate` chooses its arguments by it
+                enter(patched(model, name, update_wrapper(partial(self._aside, self._call, ROOT, method), method)))
 
     def _aside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function` with the session's patches off."""
@@ -107,6 +110,11 @@ class _Session:
             self.listen()
 
     def _call(self, owner: str, entry: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_transformed():
+            if not self._has_warned:
+                log.warning("Calls under torch.func (vmap, grad, jacrev, ...) are not recorded by hookrun.capture.")
+            self._has_warned = True
+            return entry(*args, **kwargs)
         layers = copy.copy(self._layers)
         layers.entry = entry
         reachable = [name for name in self._trace.layers.values() if owner in (name, *layers.ancestors(name))]
@@ -125,7 +133,9 @@ class _Session:
         modes = replace(self._modes, eval=not layers.model.training, no_grad=not torch.is_grad_enabled() or "auto")
         try:
             with without_saved_tensor_hooks(), dry_runs(layers, given, self._sample_axis) as dry:
-                return diagnose(dry, Question(wanted, modes, "predicted", sum_if_no_logits=True))
+                diagnosis = diagnose(dry, Question(wanted, modes, "predicted", sum_if_no_logits=True))
+            diagnosis.repairs.checkpoints_off &= _reaches_into_checkpoints(diagnosis)
+            return diagnosis
         except ModelRaised:
             return Diagnosis(Repairs(checkpoints_off=True), Readout("sum"), examined=False)
         finally:
@@ -139,8 +149,18 @@ class _Session:
                 # Checkpointing calls the model again in the backward pass; the gradients go to the first graph made.
                 if went_elsewhere or (is_in_backward() and earlier.probes):
                     continue
+                earlier.successor = take
             self._takes[layer] = take
             self._trace.hold(layer, partial(take.read, layer))
+
+
+def _reaches_into_checkpoints(diagnosis: Diagnosis) -> bool:
+    """If not, they can stay on: the user's `backward`, unlike a run's `autograd.grad`, goes through either kind."""
+    inside = any(
+        key.kind.startswith("attention") or any(finding.cause == "checkpointed" for finding in found)
+        for key, found in diagnosis.findings.items()
+    )
+    return inside or bool(diagnosis.repairs.describe().keys() - {"checkpoints_off"})
 
 
 def _situation(layers: Layers, given: Arguments) -> tuple[Any, ...]:

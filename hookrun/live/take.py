@@ -10,13 +10,30 @@ from hookrun.batch import Batch
 from hookrun.capturing.modes import SeeThroughMode
 from hookrun.capturing.probes import Value, graph_nodes
 from hookrun.capturing.recorder import Recorder
+from hookrun.capturing.state import is_transformed
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.diagnose import GRAPH_OFF
-from hookrun.records import Finding, Findings, Key
-from hookrun.trace import NOT_RUN, Reading
+from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
+from hookrun.trace import Reading
 
 _NO_GRAPH = Finding("no_grad", "The model was called with the graph off.", "Call it outside torch.no_grad().", True)
 _NO_BACKWARD = Finding("no_target", "No backward pass has reached this forward pass.", "Call loss.backward().", True)
+_NOT_REACHED = Finding(
+    "never_called",
+    "The latest call to the model did not reach it.",
+    "Read the trace after a call that does. If you replaced the layer, start a new with block.",
+    skips=True,
+)
+_ONE_OF_SEVERAL = Finding(
+    "reused",
+    "The backward pass also went through an earlier call to the model, which the trace no longer holds.",
+    "To keep both, give each call a with block of its own.",
+)
+_PADDING_USED = Finding(
+    "padding_counted",
+    "Your loss depends on padded positions, so their gradient is kept. Their activations are shown as zero.",
+    "If that is not meant, leave the padding out of the loss.",
+)
 _PASSED_BY = Finding(
     "unused_output",
     "Your backward pass did not come this way: the loss uses nothing that follows from it, or inputs= left it out.",
@@ -41,6 +58,8 @@ _SPLIT_ALONE = ("batch_axis", "no_batch_axis", "ragged")
 
 class Take(Recorder):
     diagnosis: Diagnosis
+    successor: "Take | None" = None  # which took its place in the trace
+    _is_one_of_several = False
 
     def run(self, batch: Batch, *beneath: SeeThroughMode) -> Any:
         output = super().run(batch, *beneath)
@@ -54,6 +73,8 @@ class Take(Recorder):
 
     def _note_backward(self, _: Any) -> None:
         self._backward_came = True
+        if self.successor is not None:
+            self.successor._is_one_of_several = True
 
     def addend(self, zero: Tensor, upstream: Tensor) -> Tensor:
         addend: Tensor = _OnTheWay.apply(zero, upstream) if upstream.requires_grad and torch.is_grad_enabled() else zero
@@ -73,8 +94,13 @@ class Take(Recorder):
                 findings.setdefault(key, []).append(self._why_no_gradient(probe.zero))
         for found in findings.values():
             if not self.calls[layer] and not any(finding.skips for finding in found):
-                found.append(NOT_RUN)
+                found.append(_NOT_REACHED)
         tensors = {key: self._by_sample(key, value, findings) for key, value in values.items()}
+        caveats = [_ONE_OF_SEVERAL] * self._is_one_of_several
+        if self._count > 1 and layer in self.diagnosis.shuffled:
+            caveats.append(self.diagnosis.shuffled[layer])
+        for key in tensors:
+            findings[key] += caveats
         return Reading(tensors, findings, self._count)
 
     def _in_own_loop(self, finding: Finding) -> Finding:
@@ -92,7 +118,12 @@ class Take(Recorder):
         layout, found = self.diagnosis.layout(key), findings.setdefault(key, [])
         reordered = self._count > 1 and key in self.diagnosis.only_alone
         if layout and not reordered and (self._count == 1 or layout.fits(value.tensor, self._count)):
-            return layout.rows(value.tensor, self._count, self._mask, value.sizes).tensor
+            rows = layout.rows(value.tensor, self._count, None, value.sizes)
+            masked = rows.without_padding(self._mask).tensor
+            if key.kind in GRADIENT_KINDS and not rows.axes.index("key") and _was_cleared(rows.tensor, masked):
+                found.append(_PADDING_USED)
+                return rows.tensor
+            return masked
         # In a results file `batch_axis` means that the sample is now on axis 0, which must not be claimed here.
         causes = [
             "unsplit" if finding.cause == "batch_axis" else finding.cause
@@ -104,6 +135,12 @@ class Take(Recorder):
         return value.tensor
 
 
+def _was_cleared(tensor: Tensor, masked: Tensor) -> bool:
+    return (
+        masked is not tensor and masked.shape == tensor.shape and bool(tensor.count_nonzero() > masked.count_nonzero())
+    )
+
+
 class _OnTheWay(torch.autograd.Function):
     """Puts a probe on the way to whatever lies upstream, where `backward(inputs=...)` and `grad` come by too."""
 
@@ -113,10 +150,14 @@ class _OnTheWay(torch.autograd.Function):
         return zero.detach()
 
     @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return torch.zeros_like(ctx.zero)
+
+    @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         (gradient,), zero = gradients, ctx.zero
         # Under create_graph, it is left to the leaf: `backward` reaches that, and a gradient penalty's `grad` does not.
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or is_transformed(gradient):
             return gradient, None
         zero.grad = gradient.clone(memory_format=torch.contiguous_format) if zero.grad is None else zero.grad + gradient
         return None, None

@@ -93,6 +93,8 @@ def _measure(run: RunResults, layer: str, name: str, share: int) -> Size:
     affordable = min(_MOST_ROWS, _ROWS_IN_ALL // share, _READ_BYTES // share // (row_bytes(array) + 1))
     chosen = fired[np.linspace(0, len(fired) - 1, min(len(fired), max(1, affordable))).astype(int)]
     units = next((axes.index(meaning) for meaning in ("channel", "feature") if meaning in axes), None)
+    if name.startswith("gradient") and len(axes) == 1:
+        units = None  # at the logits it is zero but for the target, and that is no death
     alive = np.zeros(1 if units is None else array.shape[units + 1], bool)
     size, squares, values_read = Size(len(chosen)), 0.0, 0
     for sample in chosen.tolist():

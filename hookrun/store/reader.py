@@ -160,13 +160,13 @@ class Results:
         found = self.select(*(text for text in overrides if isinstance(text, str)), **values)
         return self._only([run for run in found if all(i in (run.index, run.index - len(self.runs)) for i in indices)])
 
-    def _only(self, found: list[RunResults]) -> RunResults:
+    def _only(self, found: list[RunResults], how: str = "match") -> RunResults:
         if len(found) == 1:
             return found[0]
         label = RunLabels(self.runs)
         choices = [f"{run.index}: {label(run)}" for run in (found or self.runs)[:8]]
         raise NotStored(
-            f"{len(found) or 'No'} runs of {self.path} match. Choose one with .run(INDEX) or .run('KEY=VALUE'), "
+            f"{len(found) or 'No'} runs of {self.path} {how}. Choose one with .run(INDEX) or .run('KEY=VALUE'), "
             f"such as {'; '.join(choices)}."
         )
 
@@ -178,7 +178,7 @@ class Results:
 
     def __getitem__(self, layer: str) -> Tensors:
         """A layer that only one run has."""
-        return self._only([run for run in self.runs if layer in run] or self.runs[:1])[layer]
+        return self._only([run for run in self.runs if layer in run] or self.runs[:1], f"have {layer}")[layer]
 
     def layers(self, pattern: str | Iterable[str] | None = None) -> dict[str, Tensors]:
         """The layers that match, where each belongs to only one run."""
