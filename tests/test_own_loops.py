@@ -476,3 +476,15 @@ def test_the_users_own_hooks_collect_only_the_real_call():
     with hookrun.capture(model, "2"):
         model(draw(5, 3))
     assert [len(each) for each in (plain, by_name["0"], given, collector.seen)] == [1, 1, 1, 1]
+
+
+def test_a_gradient_that_the_model_takes_for_itself_is_left_out():
+    def flow(m, x):
+        output = m.net(x.requires_grad_())
+        torch.autograd.grad(output.sum(), x, retain_graph=True)
+        return output
+
+    model = Flow(flow, net=small())
+    with hookrun.capture(model, "net.1") as trace:
+        STEPS["inputs"](model)
+    assert_close(trace["net.1"].gradient, retained(small(), "1", STEPS["inputs"])[1])

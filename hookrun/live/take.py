@@ -64,6 +64,8 @@ class Take(Recorder):
     def run(self, batch: Batch, *beneath: SeeThroughMode) -> Any:
         output = super().run(batch, *beneath)
         self._count, self._mask, self._backward_came = len(batch), batch.mask, False
+        for probe in self.probes.values():
+            probe.zero.grad = None  # from a gradient that the model took for itself
         outputs = trees.tensors(output) if self.probes else []
         self._connected = {id(node.variable) for node in graph_nodes(outputs) if hasattr(node, "variable")}
         for tensor in outputs:
