@@ -1,13 +1,16 @@
 """What makes a run faster leaves its tensors as they were."""
 
+import platform
+
 import pytest
 import timm
 import torch
 from hook_cases import Block
-from references import assert_close, assert_close_by_norm, lively, pictures, plain_hook, seeded
+from references import assert_close, assert_close_by_norm, lively, pictures, plain_hook, seeded, vit
 from torch import nn
 
 import hookrun
+from hookrun.runner import tuning
 
 
 @pytest.fixture
@@ -85,3 +88,15 @@ def test_a_failure_in_a_lane_keeps_the_work_before_it(tmp_path, two_threads):
     }
     with pytest.raises(hookrun.BadInput, match=r"7\.png(.|\n)*work so far is kept"):
         hookrun.run({"name": "resnet18", "pretrained": False}, tmp_path, **keys)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's linear layers are used on x86 only")
+@pytest.mark.parametrize("slow", [True, False])
+def test_linear_layers_go_through_onednn_only_where_mkl_is_slow(record, monkeypatch, slow):
+    monkeypatch.setattr(tuning, "_mkl_is_slow", lambda: slow)
+    model, x = vit((64, 64), embed_dim=48), pictures(3, (64, 64))
+    results = record(model, x, layers=["blocks.1"], device="cpu")
+    assert ("onednn_linear" in results.provenance["rewrites"]) == slow
+    activation, gradient = plain_hook(model, "blocks.1", x)
+    assert_close(results["blocks.1"].activation, activation)
+    assert_close_by_norm(results["blocks.1"].gradient, gradient)

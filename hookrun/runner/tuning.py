@@ -64,12 +64,16 @@ def _candidates(diagnosis: Diagnosis, bench: Bench) -> Iterator[Rewrites]:
         return
     onednn = device == "cpu" and torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
     if device == "cpu" or (device == "cuda" and bench.placement.half):
-        yield Rewrites(channels_last=True, onednn_convolutions=onednn, onednn_linear=onednn and _is_amd())
-    yield Rewrites(channels_last=False, onednn_convolutions=False, onednn_linear=onednn and _is_amd())
+        yield Rewrites(channels_last=True, onednn_convolutions=onednn, onednn_linear=onednn and _mkl_is_slow())
+    yield Rewrites(channels_last=False, onednn_convolutions=False, onednn_linear=onednn and _mkl_is_slow())
+
+
+def _mkl_is_slow() -> bool:
+    """torch multiplies float32 matrices with MKL, which leaves AVX-512 unused on AMD. Without that it beats oneDNN."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
 
 
 def _is_amd() -> bool:
-    """torch multiplies float32 matrices with MKL, which runs at half of oneDNN's speed on AMD's processors."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as description:
         return "AuthenticAMD" in description.read(256)
     return "AuthenticAMD" in platform.processor()
