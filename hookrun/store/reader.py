@@ -182,7 +182,8 @@ class Results:
 
     def layers(self, pattern: str | Iterable[str] | None = None) -> dict[str, Tensors]:
         """The layers that match, where each belongs to only one run."""
-        return {site: self[site] for run in self.runs for site in run.layers(pattern)}
+        patterns = pattern if pattern is None or isinstance(pattern, str) else list(pattern)  # each run reads them
+        return {site: self[site] for run in self.runs for site in run.layers(patterns)}
 
     @property
     def samples(self) -> Tensors:

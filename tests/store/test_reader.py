@@ -97,6 +97,11 @@ def test_runs_are_chosen_by_index_or_overrides(sweep):
         results["conv"]
 
 
+def test_patterns_that_can_be_read_once_reach_every_run(sweep):
+    with open_results(sweep) as results:
+        assert list(results.layers(iter(["blocks.*"]))) == ["blocks.0"]
+
+
 def test_what_is_absent_raises_with_the_cause_or_the_nearest_name(single):
     results = open_results(single)
     with pytest.raises(NotStored, match=r"skipped \(detached\). It is detached. Fix: modes.force_grad=true"):
