@@ -14,6 +14,14 @@ class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def flat(self) -> dict[Any, Any]:
+        """As one tree, by position or keyword."""
+        return {**dict(enumerate(self.args)), **self.kwargs}
+
+    def from_flat(self, flat: Mapping[Any, Any]) -> "Arguments":
+        """The same positions and keywords, with the values in `flat`."""
+        return Arguments(tuple(flat[index] for index in range(len(self.args))), {k: flat[k] for k in self.kwargs})
+
 
 @dataclass
 class Sample:

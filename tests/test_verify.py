@@ -135,3 +135,20 @@ def test_a_file_made_from_python_objects_says_what_to_name(hookrun_cli, record):
     results = record(torch.nn.Linear(2, 2), torch.ones(3, 2), layers=["@model"])
     outcome = hookrun_cli("verify", results.path)
     assert (outcome.status, "model.factory=" in outcome.err) == (2, True)
+
+
+def test_a_label_given_to_a_sample_that_had_none(hookrun_cli, tmp_path):
+    (tmp_path / "partly_labelled.py").write_text(
+        "import json, pathlib, torch\n"
+        "def model(): return torch.nn.Linear(2, 2)\n"
+        "def data():\n"
+        "    labels = json.loads(pathlib.Path('labels.json').read_text())\n"
+        "    return [(torch.ones(2) * row, label) for row, label in enumerate(labels)]\n"
+    )
+    (tmp_path / "labels.json").write_text("[1, 0, null, null]")
+    keys = ["model.factory=partly_labelled.py:model", "dataset.factory=partly_labelled.py:data"]
+    assert hookrun_cli("model=custom", *keys, "layers=[@model]", "batch_size=2", "output=a.h5").status == 0
+    assert hookrun_cli("verify", "a.h5", "--trust").status == 0
+    (tmp_path / "labels.json").write_text("[1, 0, null, 1]")
+    outcome = hookrun_cli("verify", "a.h5", "--trust")
+    assert (outcome.status, "The data differs" in outcome.out + outcome.err) == (1, True)

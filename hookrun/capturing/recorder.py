@@ -143,10 +143,11 @@ class Recorder:
         probed, aliased = self.wants_probe(layer, "input_gradient"), layer in self.repairs.aliased
         # A layer that works in place gets a copy, since autograd may have saved what its probe would overwrite.
         copied = self.wants_probe(layer, "gradient") and layer not in self.repairs.pure and not aliased
+        given = Arguments(args, kwargs)
         if not (probed or copied or "input" in self.wanted[layer]):
-            return Arguments(args, kwargs)
-        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        alone = list(trees.leaves(given)) == [".0"]
+            return given
+        flat = given.flat()
+        alone = list(trees.leaves(flat)) == [".0"]
 
         def each(path: str, leaf: Any) -> Any:
             path = "" if alone else path
@@ -158,14 +159,13 @@ class Recorder:
             call.stand_ins.append((opened.data, copy, version(copy)))
             return opened.rebuild(copy)
 
-        taken = trees.map_leaves(each, given)
-        arguments = Arguments(tuple(taken[index] for index in range(len(args))), {name: taken[name] for name in kwargs})
+        arguments = given.from_flat(trees.map_leaves(each, flat))
         if not (aliased and probed):
             return arguments
         # The model needs the layer to see the original, so the gradient through it comes from a second call.
         self._entering, call.stand_ins = layer, []
         call.side_output = self.layers[layer].forward(*arguments.args, **arguments.kwargs)
-        return Arguments(args, kwargs)
+        return given
 
     def leave(self, layer: str, output: Any) -> Any:
         call = self.open.pop()

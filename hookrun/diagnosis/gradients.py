@@ -24,7 +24,7 @@ from hookrun.sites import Layers
 from hookrun.targets import Readout
 
 SAVED_COPIES = Finding("backward_fails", "The model edits a tensor that its backward needs; copies were saved instead.")
-UNUSED = Finding(
+_UNUSED = Finding(
     "unused_output",
     "The target does not depend on it, so its gradient is zero and a tensor hook gets None.",
     "Nothing is lost. To get a gradient here, choose a target that uses this tensor.",
@@ -239,7 +239,7 @@ class GradientCheck:
                 detail = "The target depends on it through a step that has no gradient, such as argmax or detach()."
                 yield key, Finding("detached", detail, "hook=forward", skips=True)
             else:
-                yield key, UNUSED
+                yield key, _UNUSED
 
     def _foreign_hooks(self, gradients: dict[Key, Value], made: list[Hook]) -> Iterator[tuple[Key, Finding]]:
         """Lift the model's own backward hooks, and see which gradients change."""

@@ -59,8 +59,8 @@ def capture(
         raise BadInput("hookrun.capture needs at least one layer.")
     trace = Trace(everything.select(config.layers), config.tensors)
     session = _Session(everything, trace, config.modes, sample_axis)
-    session.listen()
     try:
+        session.listen()
         with torch.compiler.set_stance("force_eager"):  # compiled code would go around the session, or try to trace it
             yield trace
     finally:
@@ -86,20 +86,23 @@ class _Session:
         self._has_warned = False
         self._patches = ExitStack()
         self.stop = self._patches.close
+        self._reachable: dict[str, list[str]] = {}  # by module, the layers asked for that it is or contains
+        for layer in trace.layers.values():
+            for owner in (layer, *layers.ancestors(layer)):
+                self._reachable.setdefault(owner, []).append(layer)
+        self._forward_methods = _forward_methods(layers.model)
 
     def listen(self) -> None:
         model, layers, enter = self._layers.model, self._layers, self._patches.enter_context
-        owners = {owner for layer in self._trace.layers.values() for owner in (layer, *layers.ancestors(layer))}
-        for owner in owners:
+        for owner in self._reachable:
             module = model if owner == ROOT else layers[owner]
             enter(intercepted(module, partial(self._aside, self._call, owner, module)))
             # A copy or a pickle made within the block is of the model alone.
             enter(patched(module, "__deepcopy__", partial(self._aside, copy.deepcopy, module)))
             enter(patched(module, "__reduce_ex__", partial(self._aside, module.__reduce_ex__)))
-        for name, _ in inspect.getmembers_static(type(model), inspect.isfunction):
-            if name.startswith("forward") and not isinstance(model, torch.jit.ScriptModule):
-                method = getattr(model, name)  # whose signature must show: `generate` chooses its arguments by it
-                enter(patched(model, name, update_wrapper(partial(self._aside, self._call, ROOT, method), method)))
+        for name in self._forward_methods:
+            method = getattr(model, name)  # whose signature must show: `generate` chooses its arguments by it
+            enter(patched(model, name, update_wrapper(partial(self._aside, self._call, ROOT, method), method)))
 
     def _aside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function` with the session's patches off."""
@@ -117,12 +120,12 @@ class _Session:
             return entry(*args, **kwargs)
         layers = copy.copy(self._layers)
         layers.entry = entry
-        reachable = [name for name in self._trace.layers.values() if owner in (name, *layers.ancestors(name))]
-        wanted, given = dict.fromkeys(reachable, self._trace.kinds), Arguments(args, kwargs)
+        wanted, given = dict.fromkeys(self._reachable[owner], self._trace.kinds), Arguments(args, kwargs)
         situation, examine = _situation(layers, given), partial(self._diagnose, layers, wanted, given)
+        diagnosis = self._diagnoses.get(situation)
         # A lazy layer must draw its weights in the user's own call, so the dry runs then come after it.
-        is_lazy = any(map(nn.parameter.is_lazy, layers.model.parameters()))
-        diagnosis = self._diagnoses.get(situation) or (None if is_lazy else examine())
+        if diagnosis is None and not any(map(nn.parameter.is_lazy, layers.model.parameters())):
+            diagnosis = examine()
         take = Take(layers, wanted, diagnosis.repairs if diagnosis else Repairs(checkpoints_off=True))
         output = take.run(as_batch(entry, given, self._sample_axis))
         self._diagnoses[situation] = take.diagnosis = diagnosis or examine()
@@ -152,6 +155,13 @@ class _Session:
                 earlier.successor = take
             self._takes[layer] = take
             self._trace.hold(layer, partial(take.read, layer))
+
+
+def _forward_methods(model: nn.Module) -> list[str]:
+    if isinstance(model, torch.jit.ScriptModule):
+        return []
+    methods = inspect.getmembers_static(type(model), inspect.isfunction)
+    return [name for name, _ in methods if name.startswith("forward")]
 
 
 def _reaches_into_checkpoints(diagnosis: Diagnosis) -> bool:

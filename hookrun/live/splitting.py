@@ -96,22 +96,18 @@ def _by_name(entry: Callable[..., Any], given: Arguments) -> dict[str, Any]:
     return dict(zip(names, given.args, strict=False)) | given.kwargs
 
 
-def _flat(given: Arguments) -> dict[Any, Any]:
-    return {**dict(enumerate(given.args)), **given.kwargs}
-
-
 def _ways(given: Arguments, first: Tensor | PackedSequence, sample_axis: int) -> Iterator[dict[str, _Cut]]:
     """The cuts by path, the likeliest first. An argument with no cut, such as a causal mask, is the same for all."""
     count = _count(first, sample_axis)
     choices: dict[str, list[_Cut | None]] = {}
-    for path, leaf in trees.leaves(_flat(given)).items():
+    for path, leaf in trees.leaves(given.flat()).items():
         if isinstance(leaf, PackedSequence):
             choices[path] = [_Cut(pad_packed_sequence(leaf, batch_first=True), _pack)]
         elif not leaf.is_nested:
             axes = sorted((axis for axis, size in enumerate(leaf.shape) if size == count), key=sample_axis.__ne__)
             cuts = [_Cut((leaf.movedim(axis, 0),), partial(_move_back, axis)) for axis in axes]
             choices[path] = [cuts[0]] if leaf is first else [*cuts, None]
-    for name, value in _flat(given).items():
+    for name, value in given.flat().items():
         if isinstance(value, list | tuple) and len(value) == count and all(type(n) is int for n in value):
             choices[f".{name}"] = [None, _Cut((torch.tensor(value),), Tensor.tolist)]  # such as lengths
     for chosen in product(*choices.values()):
@@ -138,8 +134,8 @@ def _refill(given: Arguments, cuts: dict[str, _Cut], stacked: Batch) -> Batch:
     """The user's arguments around other samples. The rest is copied, since the model may write to it, as to a cache."""
     rows = iter(stacked.args)
     rebuilt = {path: cut.rebuild(*islice(rows, len(cut.rows))) for path, cut in cuts.items()}
-    flat = trees.map_leaves(rebuilt.get, _flat(given))
+    flat = trees.map_leaves(rebuilt.get, given.flat())
     flat = {name: rebuilt.get(f".{name}", value) for name, value in flat.items()}
     flat = copy.deepcopy(flat, {id(tensor): tensor.detach().clone() for tensor in trees.tensors(flat)})
-    args = tuple(flat[index] for index in range(len(given.args)))
-    return replace(stacked, args=args, kwargs={name: flat[name] for name in given.kwargs})
+    args, kwargs = given.from_flat(flat)
+    return replace(stacked, args=args, kwargs=kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from hookrun import trees
-from hookrun.batch import Sample
+from hookrun.batch import Arguments, Sample
 from hookrun.capturing.recorder import Wanted
 from hookrun.data import Samples, load_samples, open_samples
 from hookrun.diagnosis import Diagnosis, DryRuns, Question, diagnose
@@ -111,7 +111,7 @@ def _model_failure(error: BaseException, example: Sample, where: str) -> Hookrun
         return RunFailed("Out of memory in the dry runs. Ask for fewer layers, or use a smaller preprocess.size.")
     if not isinstance(error, TypeError | IndexError) and not _MISMATCH.search(str(error)):
         return RunFailed(f"On {where} the model raised {explain(error)}.")
-    given: dict[Any, Any] = {**dict(enumerate(example.args)), **example.kwargs}
+    given = Arguments(example.args, example.kwargs).flat()
     shapes = ", ".join(
         f"{'' if path == '.0' else path[1:] + ' '}{str(leaf.dtype).removeprefix('torch.')} {tuple(leaf.shape)}"
         for path, leaf in trees.leaves(given).items()
