@@ -134,7 +134,7 @@ def _wait_until(condition: Callable[[], bool], process: multiprocessing.process.
 
 def kills(options: argparse.Namespace) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
-    for name in ("hookrun.cli.running", "hookrun.report.terminal", "hookrun.runner.job"):
+    for name in ("hookrun.cli.running", "hookrun.report.terminal", "hookrun.job"):
         importlib.import_module(name)  # once, so that each forked attempt starts at once
 
     job = ["-m", *tiny_job(options.samples), "model.kwargs.width=1024", f"model.kwargs.pause={options.pause}"]

@@ -1,6 +1,6 @@
 # The root config. Every key is described in docs/configuration.md; `hookrun --cfg job` prints their values.
 defaults:
-  - schema  # every key with its default, from hookrun/schema.py
+  - schema  # every key with its default, from hookrun/common/schema.py
   - _self_
   - dataset: auto
   - model: deit_tiny

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from hookrun.capturing.layers import Layers
 from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput, SkippedUnderStrict
+from hookrun.job import run_job
 from hookrun.runner.bench import Supplied
-from hookrun.runner.job import run_job
-from hookrun.sites import Layers
 from hookrun.store import Results, open_results
 
 

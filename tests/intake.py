@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 from torch import nn
 
+from hookrun.common.schema import Config, DatasetConfig, ModelConfig, PreprocessConfig
 from hookrun.data import open_samples
 from hookrun.models import build_model
-from hookrun.schema import Config, DatasetConfig, ModelConfig, PreprocessConfig
 
 BUILDERS = {
     "timm": "from_timm.build",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hookrun.records import Chunk, Column, Findings, Key, PassRecord, RunRecord
+from hookrun.common.records import Chunk, Column, Findings, Key, PassRecord, RunRecord
 from hookrun.store.merge import merge
 from hookrun.store.work import Work
 from hookrun.store.writer import Writer

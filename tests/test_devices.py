@@ -4,10 +4,10 @@ import pytest
 import torch
 from references import assert_close, assert_close_by_norm, pictures, resnet, vit
 
-from hookrun.batch import Sample, collate
 from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput
 from hookrun.runner import machine, placement
+from hookrun.tensors.batch import Sample, collate
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

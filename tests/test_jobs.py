@@ -19,7 +19,7 @@ from PIL import Image
 
 from hookrun.config.single import runs_from_keys
 from hookrun.errors import RunFailed
-from hookrun.runner.job import run_job
+from hookrun.job import run_job
 from hookrun.store import open_results, segments
 from hookrun.store.work import Work
 

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import hookrun
+from hookrun.common.causes import CAUSES
 from hookrun.data.examples import PHOTOGRAPHS
 
 ROOT = Path(__file__).parents[1]
@@ -42,10 +43,8 @@ def test_a_page_runs(page, hookrun_cli, tmp_path, monkeypatch):
 
 
 def test_every_cause_is_documented():
-    source = "".join(path.read_text("utf-8") for path in Path(hookrun.__file__).parent.rglob("*.py"))
-    causes = set(re.findall(r'(?:Finding|Cut)\(\s*"(\w+)"', source))
     documented = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "causes.md").read_text("utf-8"), re.MULTILINE))
-    assert causes == documented
+    assert documented == CAUSES.keys()
 
 
 def test_every_link_leads_somewhere():

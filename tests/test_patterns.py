@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from hookrun.capturing.layers import Layers
+from hookrun.common.patterns import match_names
 from hookrun.errors import BadInput
-from hookrun.patterns import match_names
-from hookrun.sites import Layers
 
 
 def block():

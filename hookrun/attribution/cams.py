@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hookrun.axes import Axes, Rows, widened
+from hookrun.tensors.axes import Axes, SampleTensor, widened
 
 Formula = Callable[[Tensor, Tensor, Tensor], Tensor]  # of A, G, and a flag for each position that is no padding
 
@@ -37,14 +37,18 @@ def has_map_positions(axes: Axes) -> bool:
     return bool(axes.index("height", "token")) and not axes.index("window")
 
 
-def class_activation_map(formula: Formula, activation: Rows, gradient: Rows, mask: Tensor | None) -> Rows:
+def class_activation_map(
+    formula: Formula, activation: SampleTensor, gradient: SampleTensor, mask: Tensor | None
+) -> SampleTensor:
     """A CAM is unscaled and at the layer's own resolution: (sample, height, width), or (sample, token)."""
     axes = activation.axes
     a, g = widened(activation.tensor), widened(gradient.tensor)
     if axes.names[0] == "fold":
         inner = replace(axes, names=axes.names[1:])
-        flat = class_activation_map(formula, Rows(a.flatten(0, 1), inner), Rows(g.flatten(0, 1), inner), None)
-        return Rows.plain(torch.unflatten(flat.tensor, 0, a.shape[:2]), "fold", *flat.axes.names)
+        flat = class_activation_map(
+            formula, SampleTensor(a.flatten(0, 1), inner), SampleTensor(g.flatten(0, 1), inner), None
+        )
+        return SampleTensor.plain(torch.unflatten(flat.tensor, 0, a.shape[:2]), "fold", *flat.axes.names)
     dims = axes.index("height", "width", "token")
     shape = [a.shape[dim] - axes.prefix for dim in dims]
     a, g = (t.movedim(dims, list(range(-len(dims), 0))).reshape(len(t), -1, _count(t, dims)) for t in (a, g))
@@ -57,8 +61,10 @@ def class_activation_map(formula: Formula, activation: Rows, gradient: Rows, mas
     return on_grid(formula(a, g, real), axes.grid or tuple(shape))
 
 
-def on_grid(flat: Tensor, shape: tuple[int, ...]) -> Rows:
-    return Rows.plain(flat.reshape(len(flat), *shape), *(("height", "width") if len(shape) == 2 else ("token",)))
+def on_grid(flat: Tensor, shape: tuple[int, ...]) -> SampleTensor:
+    return SampleTensor.plain(
+        flat.reshape(len(flat), *shape), *(("height", "width") if len(shape) == 2 else ("token",))
+    )
 
 
 def _count(tensor: Tensor, dims: list[int]) -> int:

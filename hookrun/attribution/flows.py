@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hookrun.attribution.cams import on_grid
-from hookrun.axes import Rows, last_real
+from hookrun.tensors.axes import SampleTensor, last_real
 
 
 def rollout(start: Tensor, maps: Sequence[Tensor]) -> Tensor:
@@ -25,8 +25,8 @@ def attention_relevance(start: Tensor, maps: Sequence[Tensor], gradients: Sequen
 
 
 def attention_map(
-    flow: Callable[[Tensor, Sequence[Tensor]], Tensor], maps: Sequence[Rows], mask: Tensor | None, last: bool
-) -> Rows:
+    flow: Callable[[Tensor, Sequence[Tensor]], Tensor], maps: Sequence[SampleTensor], mask: Tensor | None, last: bool
+) -> SampleTensor:
     """The row of the class token, or with `last` that of the last real token. Only that row is ever computed."""
     axes, first = maps[0].axes, maps[0].tensor
     tokens = torch.eye(first.shape[-1], dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookrun.attribution.inputs import Scene
+from hookrun.attribution.inputs import ModelFunction
+from hookrun.common.messages import did_you_mean
 from hookrun.errors import BadInput, HookrunError, explain
-from hookrun.messages import did_you_mean
 
 PREFIX = "captum."
 _CONSTRUCTOR_OPTIONS = ("multiply_by_inputs", "eps")
@@ -33,25 +33,25 @@ def takes_layer(kind: Any) -> bool:
 class _Target(nn.Module):
     """Some methods hook a model's layers, so captum is given a module that contains it."""
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, function: ModelFunction) -> None:
         super().__init__()
-        self.scene, self.model = scene, scene.model
+        self.function, self.model = function, function.model
 
     def forward(self, points: Tensor, owners: Tensor) -> Tensor:
-        return self.scene.target(points, owners)[:, None]
+        return self.function.target(points, owners)[:, None]
 
 
-def captum_map(kind: Any, options: dict[str, Any], scene: Scene, layer: nn.Module | None) -> Tensor:
+def captum_map(kind: Any, options: dict[str, Any], function: ModelFunction, layer: nn.Module | None) -> Tensor:
     """Lists among the options become tuples, which captum expects."""
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
     settings = {key: options.pop(key) for key in _CONSTRUCTOR_OPTIONS if key in options}
-    point = scene.point.detach().clone().requires_grad_()
+    point = function.point.detach().clone().requires_grad_()
     if isinstance(options.get("baselines"), int | float):
         options["baselines"] = torch.full_like(point[:1], options["baselines"])
     owners = torch.arange(len(point), device=point.device)
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            method = kind(_Target(scene), *([layer] if layer is not None else []), **settings)
+            method = kind(_Target(function), *([layer] if layer is not None else []), **settings)
             found = method.attribute(point, target=0, additional_forward_args=(owners,), **options)
     except (HookrunError, torch.OutOfMemoryError):
         raise

@@ -8,33 +8,33 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from hookrun.attribution import cams, flows, from_captum, inputs
-from hookrun.axes import Axes, Rows, widened
+from hookrun.tensors.axes import Axes, SampleTensor, widened
 
 
 @dataclass
-class Evidence:
+class MethodInputs:
     """What a method is given about one batch."""
 
-    values: Sequence[Rows]  # what it reads: one tensor, or the attention of every layer
-    gradients: Sequence[Rows]
+    values: Sequence[SampleTensor]  # what it reads: one tensor, or the attention of every layer
+    gradients: Sequence[SampleTensor]
     mask: Tensor | None
     reads_last_token: bool  # the model predicts from its last token, and not from a class token
-    scene: Callable[[], inputs.Scene]
+    function: Callable[[], inputs.ModelFunction]
     layer: nn.Module | None
     options: dict[str, Any]
     metrics: dict[str, Tensor] = field(default_factory=dict)  # what the method measures of itself
 
-    def like_values(self, tensor: Tensor) -> Rows:
+    def like_values(self, tensor: Tensor) -> SampleTensor:
         axes = self.values[0].axes
         axes = axes if len(axes.names) == tensor.ndim - 1 else Axes(("",) * (tensor.ndim - 1))
-        return Rows(tensor, axes).without_padding(self.mask)
+        return SampleTensor(tensor, axes).without_padding(self.mask)
 
 
 @dataclass(frozen=True, eq=False)
 class Method:
     name: str  # as typed
     reads: Literal["layer", "input", "attention"]
-    make: Callable[[Evidence], Rows]
+    make: Callable[[MethodInputs], SampleTensor]
     needs_gradient: bool = True
     needs_positions: bool = False  # a grid or a sequence, to lay the map on
     reruns: bool = False  # it runs the model again, at other inputs
@@ -48,35 +48,35 @@ class Method:
 
 
 def _cam(formula: cams.Formula) -> Method:
-    def make(given: Evidence) -> Rows:
+    def make(given: MethodInputs) -> SampleTensor:
         return cams.class_activation_map(formula, given.values[0], given.gradients[0], given.mask)
 
     return Method(formula.__name__, "layer", make, needs_positions=True)
 
 
-def _times_gradient(given: Evidence) -> Rows:
+def _times_gradient(given: MethodInputs) -> SampleTensor:
     value, gradient = (widened(rows[0].tensor) for rows in (given.values, given.gradients))
     return replace(given.values[0], tensor=value * gradient)
 
 
-def _saliency(given: Evidence) -> Rows:
+def _saliency(given: MethodInputs) -> SampleTensor:
     return replace(given.values[0], tensor=given.gradients[0].tensor.abs())
 
 
-def _smoothgrad(given: Evidence) -> Rows:
-    return given.like_values(inputs.smoothgrad(given.scene(), **given.options))
+def _smoothgrad(given: MethodInputs) -> SampleTensor:
+    return given.like_values(inputs.smoothgrad(given.function(), **given.options))
 
 
-def _integrated_gradients(given: Evidence) -> Rows:
-    tensor, given.metrics["completeness_error"] = inputs.integrated_gradients(given.scene(), **given.options)
+def _integrated_gradients(given: MethodInputs) -> SampleTensor:
+    tensor, given.metrics["completeness_error"] = inputs.integrated_gradients(given.function(), **given.options)
     return given.like_values(tensor)
 
 
-def _rollout(given: Evidence) -> Rows:
+def _rollout(given: MethodInputs) -> SampleTensor:
     return flows.attention_map(flows.rollout, given.values, given.mask, given.reads_last_token)
 
 
-def _attention_relevance(given: Evidence) -> Rows:
+def _attention_relevance(given: MethodInputs) -> SampleTensor:
     flow = partial(flows.attention_relevance, gradients=[rows.tensor for rows in given.gradients])
     return flows.attention_map(flow, given.values, given.mask, given.reads_last_token)
 
@@ -103,7 +103,7 @@ def find_method(name: str) -> Method:
         return METHODS[name]
     kind = from_captum.find_class(name.removeprefix(from_captum.PREFIX))
 
-    def make(given: Evidence) -> Rows:
-        return given.like_values(from_captum.captum_map(kind, given.options, given.scene(), given.layer))
+    def make(given: MethodInputs) -> SampleTensor:
+        return given.like_values(from_captum.captum_map(kind, given.options, given.function(), given.layer))
 
     return Method(name, "layer" if from_captum.takes_layer(kind) else "input", make, reruns=True, hooks_model=True)

@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hookrun.attribution.inputs import Scene, at_copies, parts, sample_generators
-from hookrun.axes import Axes, Rows
+from hookrun.attribution.inputs import ModelFunction, at_copies, parts, sample_generators
+from hookrun.tensors.axes import Axes, SampleTensor
 
 CURVES = ("deletion", "insertion")
 _STEPS = 20
 _BLUR_SIZE, _BLUR_SIGMA = 11, 5.0
 
 
-def by_position(rows: Rows) -> Tensor | None:
+def by_position(rows: SampleTensor) -> Tensor | None:
     """A map summed over its channels: (sample, height, width) or (sample, token). None if it has no such positions."""
     dims = rows.axes.index("height", "width") or rows.axes.index("token")
     if not dims or rows.axes.index("window", "fold"):
@@ -22,22 +22,26 @@ def by_position(rows: Rows) -> Tensor | None:
     return summed[:, rows.axes.prefix :].unflatten(1, rows.axes.grid) if rows.axes.grid else summed
 
 
-def random_map(scene: Scene, like: Tensor) -> Tensor:
+def random_map(function: ModelFunction, like: Tensor) -> Tensor:
     """At the map's own resolution: single random pixels would make an adversarial pattern, not a fair baseline."""
-    draws = [torch.rand(like.shape[1:], generator=generator) for generator in sample_generators(scene, "order")]
+    draws = [torch.rand(like.shape[1:], generator=generator) for generator in sample_generators(function, "order")]
     return torch.stack(draws).to(like)
 
 
-def curve_area(metric: str, scene: Scene, axes: Axes, relevance: Tensor) -> Tensor:
+def curve_area(metric: str, function: ModelFunction, axes: Axes, relevance: Tensor) -> Tensor:
     """The area under the class probability as positions go, or come, most relevant first (Petsiuk et al., 2018)."""
-    point = scene.point
+    point = function.point
     dims = axes.index("height", "width", "token")
     size = [point.shape[dim] for dim in dims]
     if list(relevance.shape[1:]) != size:
         mode = "bilinear" if len(size) == 2 else "linear"
         relevance = functional.interpolate(relevance[:, None], size, mode=mode, align_corners=False)[:, 0]
     flat = relevance.flatten(1)
-    real = scene.batch.mask if axes.masked and scene.batch.mask is not None else torch.ones_like(flat, dtype=torch.bool)
+    real = (
+        function.batch.mask
+        if axes.masked and function.batch.mask is not None
+        else torch.ones_like(flat, dtype=torch.bool)
+    )
     ranks = flat.masked_fill(~real, -torch.inf).argsort(dim=1, descending=True, stable=True).argsort(1)
     # The step at which each position changes, in whole numbers, so that rounding cannot move one.
     turns = ranks * _STEPS // real.sum(1, keepdim=True)
@@ -46,8 +50,8 @@ def curve_area(metric: str, scene: Scene, axes: Axes, relevance: Tensor) -> Tens
     start, end = (point, blank) if metric == "deletion" else (blank, point)
     steps = torch.arange(_STEPS + 1, device=point.device).reshape(-1, *[1] * point.ndim)
     curve = [
-        at_copies(scene, scene.probability, torch.where(turns < steps[part], end, start))
-        for part in parts(scene, _STEPS + 1)
+        at_copies(function, function.probability, torch.where(turns < steps[part], end, start))
+        for part in parts(function, _STEPS + 1)
     ]
     return torch.trapezoid(torch.cat(curve), dx=1 / _STEPS, dim=0)
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hookrun import trees
 from hookrun.capturing.modes import Function, named_arguments
 from hookrun.capturing.probes import zero_like
+from hookrun.tensors import trees
 
 PRODUCTS = ("matmul", "__matmul__", "__rmatmul__", "bmm", "baddbmm", "einsum")
 _FUSED_PARAMETERS = "query key value attn_mask dropout_p is_causal scale enable_gqa"

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hookrun import trees
 from hookrun.capturing.frames import model_line
 from hookrun.capturing.modes import Function, SeeThroughMode
+from hookrun.tensors import trees
 
 DETACHES = ("detach", "detach_", "data")
 ESCAPES = ("numpy", "__array__", "tolist", "item", "__float__")

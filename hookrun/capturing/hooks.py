@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from hookrun.capturing.frames import model_place, running_modules, short_place
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.modes import Function, SeeThroughMode
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.state import preserved, undoing_writes
-from hookrun.patterns import ROOT
-from hookrun.seeding import seeded
-from hookrun.sites import Layers
+from hookrun.common.patterns import ROOT
+from hookrun.tensors.seeding import seeded
 
 _TABLES = {
     "forward_pre": "_forward_pre_hooks",

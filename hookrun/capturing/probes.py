@@ -15,7 +15,7 @@ class Value(NamedTuple):
     sizes: Tensor | None = None
 
 
-class Opened(NamedTuple):
+class Unwrapped(NamedTuple):
     """A tensor of any layout, as plain `data` with the ways back."""
 
     data: Tensor
@@ -39,11 +39,11 @@ class Probe(NamedTuple):
     to_value: Callable[[Tensor], Value]
 
 
-def open_leaf(leaf: Tensor | PackedSequence, real: Tensor | None = None) -> Opened:
+def unwrap(leaf: Tensor | PackedSequence, real: Tensor | None = None) -> Unwrapped:
     """`real` flags the positions (sample, token) that count, where a fast path would have dropped the rest."""
     if isinstance(leaf, PackedSequence):
         _, *order = leaf
-        return Opened(leaf.data, lambda data: PackedSequence(data, *order), lambda data: _unpack(data, order))
+        return Unwrapped(leaf.data, lambda data: PackedSequence(data, *order), lambda data: _unpack(data, order))
     if leaf.is_nested and leaf.layout == torch.jagged:
         jagged: Any = leaf
         offsets, lengths, axis = jagged.offsets(), jagged.lengths(), jagged._ragged_idx
@@ -51,12 +51,12 @@ def open_leaf(leaf: Tensor | PackedSequence, real: Tensor | None = None) -> Open
         def nest(data: Tensor) -> Tensor:
             return torch.nested.nested_tensor_from_jagged(data, offsets, lengths, jagged_dim=axis)
 
-        return Opened(leaf.values(), nest, lambda data: _pad(nest(data).unbind()))
+        return Unwrapped(leaf.values(), nest, lambda data: _pad(nest(data).unbind()))
     if leaf.is_nested:
-        return Opened(leaf, _same, lambda data: _pad(data.unbind()))
+        return Unwrapped(leaf, _same, lambda data: _pad(data.unbind()))
     if real is not None and leaf.shape[:2] == real.shape:
-        return Opened(leaf, _same, lambda data: _keep_real(data, real))
-    return Opened(leaf, _same, _plain)
+        return Unwrapped(leaf, _same, lambda data: _keep_real(data, real))
+    return Unwrapped(leaf, _same, _plain)
 
 
 def zero_like(data: Tensor) -> Tensor:

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookrun import trees
-from hookrun.batch import Arguments, Batch
 from hookrun.capturing.attention import AttentionMap, AttentionTap
 from hookrun.capturing.forcing import ForceGradients
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.modes import Function, SeeThroughMode, named_arguments
-from hookrun.capturing.probes import Opened, Probe, Value, open_leaf, zero_like
+from hookrun.capturing.probes import Probe, Unwrapped, Value, unwrap, zero_like
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.state import patched
 from hookrun.capturing.strides import guard_batch_norms
-from hookrun.records import Key
-from hookrun.sites import Layers
+from hookrun.common.records import Key
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Batch
 
 Wanted = Mapping[str, Collection[str]]  # the kinds of tensor to take, by layer
 
@@ -200,13 +200,13 @@ class Recorder:
             raise _Done
         return output
 
-    def take(self, key: Key, leaf: Any) -> Opened:
-        opened = open_leaf(leaf, self._real if key in self.repairs.once_nested else None)
+    def take(self, key: Key, leaf: Any) -> Unwrapped:
+        opened = unwrap(leaf, self._real if key in self.repairs.once_nested else None)
         if key.kind in self.wanted[key.layer]:
             self.values[key] = opened.copy()
         return opened
 
-    def probe(self, key: Key, opened: Opened) -> Tensor:
+    def probe(self, key: Key, opened: Unwrapped) -> Tensor:
         self.probes[key] = Probe(zero_like(opened.data), opened.to_value)
         return self.addend(self.probes[key].zero, opened.data)
 

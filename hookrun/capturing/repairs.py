@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 
 from hookrun.capturing.forcing import DetachEscapes, ForceGradients
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.state import patched
-from hookrun.records import Key
-from hookrun.sites import Layers
+from hookrun.common.records import Key
 
 
 class Switch(NamedTuple):

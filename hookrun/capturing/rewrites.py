@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hookrun import trees
 from hookrun.capturing.modes import Function, SeeThroughMode, named_arguments
+from hookrun.tensors import trees
 
 _PARAMETERS = {
     "conv2d": "input weight bias stride padding dilation groups",

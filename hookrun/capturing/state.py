@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookrun.messages import log
+from hookrun.common.messages import log
 
 _CONTAINERS = (dict, list, set, deque)
 _BACKUP_BYTES = 512 << 20  # of parameters, the smallest first; the rest are only spot-checked

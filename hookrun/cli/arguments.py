@@ -4,8 +4,8 @@ import argparse
 from typing import NoReturn
 
 import hookrun
+from hookrun.common.messages import did_you_mean
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
 
 _USAGE = """hookrun [KEY=VALUE ...]            one run, one results file
        hookrun -m KEY=A,B ...             a sweep: many runs, still one file

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from hookrun.cli.arguments import parse_arguments
+from hookrun.common.messages import log
 from hookrun.errors import HookrunError, explain
-from hookrun.messages import log
 from hookrun.report.text import printable_lines, wrap
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

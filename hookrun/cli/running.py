@@ -9,17 +9,18 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import TextIO
 
+from hookrun.common.messages import count
+from hookrun.common.schema import Run
 from hookrun.config import run_from_yaml
 from hookrun.config.composer import Composer
+from hookrun.config.grid import Grid
+from hookrun.config.launching import launch_job
 from hookrun.config.printing import config_text, print_info
 from hookrun.config.sources import find_root_config
 from hookrun.config.stored import refuse_foreign_code
 from hookrun.errors import SkippedUnderStrict
-from hookrun.messages import count
 from hookrun.report.text import printable, printable_lines, wrap
 from hookrun.runner.machine import tune_process
-from hookrun.schema import Run
-from hookrun.sweep import Grid, launch_job
 
 
 def run(arguments: Namespace) -> int:

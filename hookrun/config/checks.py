@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from hookrun.messages import did_you_mean
+from hookrun.common.messages import did_you_mean
 
 Check = Callable[[Any], Any]
 

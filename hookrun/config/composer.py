@@ -14,6 +14,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from hookrun.common.messages import did_you_mean, log
+from hookrun.common.schema import Run
 from hookrun.config import keys
 from hookrun.config.keys import Values
 from hookrun.config.overrides import Setting, quote
@@ -21,8 +23,6 @@ from hookrun.config.sources import PRIMARY, config_loader, hydra_globals
 from hookrun.config.validation import validate
 from hookrun.config.yamltext import dump_yaml
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean, log
-from hookrun.schema import Run
 
 _LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from hookrun.schema import Config
+from hookrun.common.schema import Config
 
 Values = dict[str, Any]
 

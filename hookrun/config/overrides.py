@@ -12,9 +12,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from hookrun.common.messages import did_you_mean
 from hookrun.config import keys
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
 
 MAX_RUNS = 10_000
 

@@ -8,12 +8,12 @@ from typing import Any
 from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig, OmegaConf
 
+from hookrun.common.schema import Run
 from hookrun.config.composer import Composer
 from hookrun.config.overrides import Setting
 from hookrun.config.sources import PRIMARY, hydra_globals
 from hookrun.config.yamltext import dump_yaml
 from hookrun.errors import BadInput
-from hookrun.schema import Run
 
 
 def config_text(runs: Sequence[Run], config: DictConfig, part: str, package: str | None) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+from hookrun.common.schema import Run
 from hookrun.config.composer import Composer
 from hookrun.config.keys import escape, map_text
 from hookrun.config.overrides import Setting
 from hookrun.errors import BadInput
-from hookrun.schema import Run
 
 
 def runs_from_keys(keys: Mapping[str, Any]) -> Run:

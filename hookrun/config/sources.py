@@ -19,12 +19,12 @@ from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
+from hookrun.common.messages import did_you_mean
+from hookrun.common.textfiles import read_text
 from hookrun.config.keys import GROUPS, Values, defaults
 from hookrun.config.userconfig import normalise
 from hookrun.config.yamltext import MAX_BYTES, parse_yaml
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
-from hookrun.textfiles import read_text
 
 PRIMARY = "_hookrun_"  # includes the two below, so that either may be called `config`
 _BUILT_IN_ROOT, _USER_ROOT = "_built_in_", "_yours_"

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from hookrun.common.schema import Config, Run
 from hookrun.config.composer import Composer
 from hookrun.config.keys import GROUPS, disarm, map_text
 from hookrun.config.overrides import parse_argument
 from hookrun.config.sources import BUILT_IN
 from hookrun.config.yamltext import parse_yaml
 from hookrun.errors import BadInput
-from hookrun.schema import Config, Run
 
 _RISKY_OPTION = re.compile("trust|remote|weights_only|kernel|download|code|path|file|url|implementation")
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from hookrun.common.messages import did_you_mean
+from hookrun.common.schema import TENSORS, Config
 from hookrun.config import checks
 from hookrun.config.checks import Check, Wrong, either, flag, list_of, one_of, one_or_list, whole
 from hookrun.config.keys import GROUPS, Values
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
-from hookrun.schema import TENSORS, Config
 
 # Each of `attribution.methods`, which imports torch, with its options.
 METHODS: dict[str, dict[str, Check]] = {

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 from omegaconf._utils import get_yaml_loader
 
+from hookrun.common.messages import log
 from hookrun.config.keys import GROUPS, TEXT, Values, escape, map_text
 from hookrun.errors import BadInput
-from hookrun.messages import log
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

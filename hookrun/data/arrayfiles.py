@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from hookrun.errors import BadInput
-from hookrun.tensorfiles import load_tensor_file
+from hookrun.tensors.files import load_tensor_file
 
 
 def read_arrays(path: Path) -> Any:

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.batch import Arguments, Sample
+from hookrun.common.messages import log
+from hookrun.common.records import Identity
+from hookrun.common.schema import Config
 from hookrun.data import columns
 from hookrun.data.arrayfiles import read_arrays
 from hookrun.data.digests import content_digest, content_size
@@ -15,26 +16,25 @@ from hookrun.data.labels import clean, given_classes, number_labels
 from hookrun.data.routing import Router, is_numeric
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.errors import BadInput, UnreadableSample
-from hookrun.messages import log
-from hookrun.records import Identity
-from hookrun.schema import Config
-from hookrun.subject import Subject
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Sample
 
 _CLASS_LISTS = ("classes", "classnames", "labelnames")
 
 
-def open_arrays(config: Config, subject: Subject) -> Samples:
+def open_arrays(config: Config, loaded: LoadedModel) -> Samples:
     check_keys(config.dataset, "arrays", "path", *columns.KEYS)
     path = dataset_path(config.dataset, "arrays")
-    return Arrays(config, subject, read_arrays(path), {"kind": "arrays", "path": str(path)})
+    return Arrays(config, loaded, read_arrays(path), {"kind": "arrays", "path": str(path)})
 
 
 class Arrays(Samples):
     preprocess_keys = ("factory",)
     thread_safe = True
 
-    def __init__(self, config: Config, subject: Subject, content: Any, provenance: dict[str, Any]) -> None:
-        dataset, router = config.dataset, Router(subject.module)
+    def __init__(self, config: Config, loaded: LoadedModel, content: Any, provenance: dict[str, Any]) -> None:
+        dataset, router = config.dataset, Router(loaded.module)
         self._source = source = provenance.get("path", "the data")
         arrays, positional = _by_name(content, router, source)
         classes = given_classes(dataset) or _class_list(arrays)
@@ -48,13 +48,13 @@ class Arrays(Samples):
         }
         if dataset.input_column:
             positional = [str(columns.find(arrays, (), dataset.input_column, "dataset.input_column", source))]
-        elif subject.intake.transform_is_users:
+        elif loaded.input_spec.transform_is_users:
             positional = list(inputs)
         used = positional or _taken(router, inputs)
         self._positional, self._inputs = positional, used
         if left_out := [name for name in inputs if name not in used and not dataset.input_column]:
             log.warning(
-                "%s: %s does not take %s, so it is not given them.", source, subject.name, columns.listed(left_out)
+                "%s: %s does not take %s, so it is not given them.", source, loaded.name, columns.listed(left_out)
             )
 
         count = _common_length({name: arrays[name] for name in (*used, label_key, id_key) if name}, source)
@@ -63,8 +63,8 @@ class Arrays(Samples):
         labels, classes = self._labels(arrays[label_key], label_key, classes) if label_key else (None, classes)
         ids = [clean(value) for value in _listed(arrays[id_key])] if id_key else None
         provenance = {**provenance, "inputs": used, "label_column": label_key}
-        super().__init__(config, subject, count, provenance, ids=ids, labels=labels, class_names=classes)
-        self._transforms = subject.intake.transform_is_users
+        super().__init__(config, loaded, count, provenance, ids=ids, labels=labels, class_names=classes)
+        self._transforms = loaded.input_spec.transform_is_users
 
     def where(self, index: int) -> str:
         return f"{self._source}, row {index}"

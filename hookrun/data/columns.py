@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from hookrun.common.messages import did_you_mean, log, some
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean, log, some
 
 PATHS = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagefilename", "imagename"),

@@ -7,23 +7,23 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.batch import Arguments, Sample
+from hookrun.common.schema import Config
+from hookrun.common.usercode import blame, load_function, source_digest
 from hookrun.data import arrays, columns, loaders
 from hookrun.data.digests import content_digest, content_size
 from hookrun.data.labels import clean, given_classes, number_names, whole_number
 from hookrun.data.routing import is_numeric
 from hookrun.data.samples import Samples, check_keys
 from hookrun.errors import BadInput, UnreadableSample, explain
-from hookrun.schema import Config
-from hookrun.seeding import sample_seed, seeded
-from hookrun.subject import Subject
-from hookrun.usercode import blame, load_function, source_digest
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors.seeding import sample_seed, seeded
 
 _TRIES = 16  # unreadable items to look past for one that shows what the dataset holds
 
 
-def open_custom(config: Config, subject: Subject) -> Samples:
+def open_custom(config: Config, loaded: LoadedModel) -> Samples:
     check_keys(config.dataset, "a dataset from a factory (use dataset.kwargs)", "factory", "kwargs", *columns.KEYS)
     spec = config.dataset.factory
     if not spec:
@@ -33,15 +33,15 @@ def open_custom(config: Config, subject: Subject) -> Samples:
     with blame(f"dataset.factory={spec}"), seeded(config.seed):
         made = factory(**config.dataset.kwargs)
     provenance = {"kind": "custom", "factory": spec, "factory_sha256": source_digest(spec)}
-    return (arrays.Arrays if _is_arrays(made) else Items)(config, subject, made, provenance)
+    return (arrays.Arrays if _is_arrays(made) else Items)(config, loaded, made, provenance)
 
 
-def open_supplied(config: Config, subject: Subject, supplied: Any) -> Samples:
+def open_supplied(config: Config, loaded: LoadedModel, supplied: Any) -> Samples:
     if _is_arrays(supplied):
         check_keys(config.dataset, "arrays given from Python", *columns.KEYS)
-        return arrays.Arrays(config, subject, supplied, {"kind": "arrays"})
+        return arrays.Arrays(config, loaded, supplied, {"kind": "arrays"})
     check_keys(config.dataset, "a dataset given from Python", *columns.KEYS)
-    return Items(config, subject, supplied, {"kind": "custom", "type": type(supplied).__name__})
+    return Items(config, loaded, supplied, {"kind": "custom", "type": type(supplied).__name__})
 
 
 def _is_arrays(value: Any) -> bool:
@@ -55,9 +55,9 @@ class Items(Samples):
 
     runs_user_code = True
 
-    def __init__(self, config: Config, subject: Subject, source: Any, provenance: dict[str, Any]) -> None:
+    def __init__(self, config: Config, loaded: LoadedModel, source: Any, provenance: dict[str, Any]) -> None:
         self._name = provenance.get("factory") or provenance.get("name") or provenance["type"]
-        self._keys, self._reads_text = config.dataset, subject.intake.takes == "text"
+        self._keys, self._reads_text = config.dataset, loaded.input_spec.takes == "text"
         self._columns: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
         with blame(f"Reading {self._name}"), seeded(config.seed):
             dataset, self._collate = loaders.unwrapped(source)
@@ -65,7 +65,7 @@ class Items(Samples):
             self._order = loaders.visiting_order(source, len(self._dataset))
         ids = None if isinstance(self._order, range) else [str(position) for position in self._order]
         classes = given_classes(config.dataset) or _declared_classes(dataset)
-        super().__init__(config, subject, len(self._order), provenance, ids=ids, class_names=classes)
+        super().__init__(config, loaded, len(self._order), provenance, ids=ids, class_names=classes)
         self._item_bytes = 0
         self._look_at_first_item()
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from hookrun.common.schema import Config
 from hookrun.data.folder import list_pictures
 from hookrun.data.picturefiles import PictureFiles
 from hookrun.data.samples import Samples, check_keys
 from hookrun.data.text import Texts
 from hookrun.errors import BadInput
-from hookrun.schema import Config
-from hookrun.subject import Subject
+from hookrun.models.loaded import LoadedModel
 
 PHOTOGRAPHS = Path(__file__).with_name("photographs")
 SENTENCES = (
@@ -21,13 +21,13 @@ SENTENCES = (
 )
 
 
-def open_examples(config: Config, subject: Subject) -> Samples:
+def open_examples(config: Config, loaded: LoadedModel) -> Samples:
     check_keys(config.dataset, "the packaged samples")
     provenance = {"kind": "samples"}
-    if subject.intake.takes == "arrays":
-        raise BadInput(f"{subject.name} takes neither photographs nor text. Use dataset=synthetic or dataset.path=.")
-    if subject.intake.takes == "text":
+    if loaded.input_spec.takes == "arrays":
+        raise BadInput(f"{loaded.name} takes neither photographs nor text. Use dataset=synthetic or dataset.path=.")
+    if loaded.input_spec.takes == "text":
         places = [f"packaged sentence {index}" for index in range(len(SENTENCES))]
-        return Texts(config, subject, SENTENCES, provenance, places=places)
+        return Texts(config, loaded, SENTENCES, provenance, places=places)
     names = list_pictures(PHOTOGRAPHS)
-    return PictureFiles(config, subject, [str(PHOTOGRAPHS / name) for name in names], provenance, ids=names)
+    return PictureFiles(config, loaded, [str(PHOTOGRAPHS / name) for name in names], provenance, ids=names)

@@ -8,29 +8,28 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hookrun.batch import Arguments, Sample
+from hookrun.common.schema import Config
 from hookrun.data.pictures import to_rgb
 from hookrun.data.routing import Router
 from hookrun.errors import BadInput, HookrunError, UnreadableSample, explain
-from hookrun.padding import real_positions
-from hookrun.schema import Config
-from hookrun.subject import Subject
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors.batch import Arguments, Sample, real_positions
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class Feeder:
-    def __init__(self, config: Config, subject: Subject) -> None:
-        self.router = Router(subject.module)
-        self._name, self._intake, self._max_length = subject.name, subject.intake, config.dataset.max_length
+    def __init__(self, config: Config, loaded: LoadedModel) -> None:
+        self.router = Router(loaded.module)
+        self._name, self._input_spec, self._max_length = loaded.name, loaded.input_spec, config.dataset.max_length
 
     def require(self, holds: str) -> None:
         """Refuse pictures or text that the model cannot be given."""
-        intake = self._intake
-        if holds == "pictures" and (intake.transform is None or intake.tokenizer is not None):
-            takes = "text" if intake.takes == "text" else "arrays, such as an .npz file"
+        input_spec = self._input_spec
+        if holds == "pictures" and (input_spec.transform is None or input_spec.tokenizer is not None):
+            takes = "text" if input_spec.takes == "text" else "arrays, such as an .npz file"
             raise BadInput(f"The data is pictures, and {self._name} takes {takes}. Change the model or the data.")
-        if holds == "text" and intake.tokenizer is None and not intake.transform_is_users:
+        if holds == "text" and input_spec.tokenizer is None and not input_spec.transform_is_users:
             raise BadInput(
                 f"The data is text, and there is no tokenizer for {self._name}. Use a model=hf text model that has "
                 "one, or give preprocess.factory=file.py:fn, which returns a tokenizer or turns a text into a tensor."
@@ -57,9 +56,9 @@ class Feeder:
         return sample
 
     def transform(self, stored: Any, sample: Sample) -> Any:
-        assert self._intake.transform is not None
+        assert self._input_spec.transform is not None
         try:
-            return self._intake.transform(to_rgb(stored) if isinstance(stored, Image.Image) else stored)
+            return self._input_spec.transform(to_rgb(stored) if isinstance(stored, Image.Image) else stored)
         except (HookrunError, MemoryError):
             raise
         except Exception as error:
@@ -72,7 +71,9 @@ class Feeder:
         if isinstance(value, str):
             self.require("text")
             encoded = (
-                self.transform(value, sample) if self._intake.tokenizer is None else self._encode(value, sample, where)
+                self.transform(value, sample)
+                if self._input_spec.tokenizer is None
+                else self._encode(value, sample, where)
             )
             return as_tensors(encoded, where)
         if isinstance(value, Mapping):
@@ -80,10 +81,10 @@ class Feeder:
         return as_tensors(value, where)
 
     def _encode(self, text: str, sample: Sample, where: str) -> dict[str, Any]:
-        intake, cut = self._intake, self._max_length
+        input_spec, cut = self._input_spec, self._max_length
         text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, which tokenizers refuse
-        encoded = dict(intake.tokenizer(text, truncation=cut is not None, max_length=cut, verbose=False))
-        length, limit = len(encoded["input_ids"]), intake.max_tokens
+        encoded = dict(input_spec.tokenizer(text, truncation=cut is not None, max_length=cut, verbose=False))
+        length, limit = len(encoded["input_ids"]), input_spec.max_tokens
         if length == 0:
             raise UnreadableSample(sample.id, f"it has no tokens ({where})")
         if limit is not None and length > limit:
@@ -91,10 +92,10 @@ class Feeder:
                 f"{where} has {length:,} tokens, and {self._name} takes {limit:,}. "
                 f"Cut it with dataset.max_length={limit}."
             )
-        return encoded | intake.text_constants
+        return encoded | input_spec.text_constants
 
     def _mark_sequence(self, sample: Sample, inputs: Mapping[str, Any]) -> None:
-        ids, tokenizer = inputs.get("input_ids"), self._intake.tokenizer
+        ids, tokenizer = inputs.get("input_ids"), self._input_spec.tokenizer
         sample.mask = real_positions(inputs, ndim=1)
         if not isinstance(ids, Tensor) or ids.ndim != 1 or ids.is_floating_point() or tokenizer is None:
             return
@@ -102,7 +103,7 @@ class Feeder:
             sample.mask = torch.ones_like(ids, dtype=torch.bool)
         sample.tokens = [_readable(token, tokenizer) for token in tokenizer.convert_ids_to_tokens(ids.tolist())]
         # A model that is given no mask would read the padding, so its samples share a batch only at one length.
-        if {"input_ids", "attention_mask"} <= sample.kwargs.keys() <= {*_PER_TOKEN, *self._intake.text_constants}:
+        if {"input_ids", "attention_mask"} <= sample.kwargs.keys() <= {*_PER_TOKEN, *self._input_spec.text_constants}:
             fill = next((known for known in (tokenizer.pad_token_id, tokenizer.eos_token_id) if known is not None), 0)
             sample.padding = {name: fill if name == "input_ids" else 0 for name in _PER_TOKEN if name in sample.kwargs}
 

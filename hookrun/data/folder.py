@@ -5,19 +5,19 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from hookrun.common.messages import log
+from hookrun.common.schema import Config
 from hookrun.data.labels import given_classes, number_names
 from hookrun.data.picturefiles import PictureFiles
 from hookrun.data.pictures import SUFFIXES
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.errors import BadInput
-from hookrun.messages import log
-from hookrun.schema import Config
-from hookrun.subject import Subject
+from hookrun.models.loaded import LoadedModel
 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
-def open_folder(config: Config, subject: Subject) -> Samples:
+def open_folder(config: Config, loaded: LoadedModel) -> Samples:
     check_keys(config.dataset, "a folder", "path", "classes")
     path = dataset_path(config.dataset, "folder")
     root, ids = (path, list_pictures(path)) if path.is_dir() else (path.parent, [path.name])
@@ -29,7 +29,7 @@ def open_folder(config: Config, subject: Subject) -> Samples:
     paths = [os.path.join(root, name) for name in ids]
     labels, names = _classes(config, ids, paths)
     provenance = {"kind": "folder", "path": str(path)}
-    return PictureFiles(config, subject, paths, provenance, ids=ids, labels=labels, class_names=names)
+    return PictureFiles(config, loaded, paths, provenance, ids=ids, labels=labels, class_names=names)
 
 
 def list_pictures(root: Path) -> list[str]:

@@ -8,17 +8,17 @@ from collections.abc import Container
 
 from torchvision import datasets
 
+from hookrun.common.messages import did_you_mean
+from hookrun.common.schema import Config
+from hookrun.common.usercode import blame
 from hookrun.data.custom import Items
 from hookrun.data.samples import Samples, check_keys
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
-from hookrun.schema import Config
-from hookrun.seeding import seeded
-from hookrun.subject import Subject
-from hookrun.usercode import blame
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors.seeding import seeded
 
 
-def open_torchvision(config: Config, subject: Subject) -> Samples:
+def open_torchvision(config: Config, loaded: LoadedModel) -> Samples:
     dataset = config.dataset
     check_keys(dataset, "a torchvision dataset", "name", "root", "path", "split", "kwargs", "classes")
     known = {name.lower(): name for name in datasets.__all__ if name[0].isupper()}
@@ -45,7 +45,7 @@ def open_torchvision(config: Config, subject: Subject) -> Samples:
             if "download=True" not in str(error):
                 raise
             raise BadInput(f"{name} is not in {root}. Fetch it with dataset.kwargs.download=true.") from error
-    return Items(config, subject, made, {"kind": "torchvision", "name": name, "split": dataset.split})
+    return Items(config, loaded, made, {"kind": "torchvision", "name": name, "split": dataset.split})
 
 
 def _split(name: str, split: str, parameters: Container[str]) -> dict[str, object]:

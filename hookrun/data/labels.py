@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hookrun.common.messages import did_you_mean
+from hookrun.common.schema import DatasetConfig
+from hookrun.common.textfiles import existing_path, read_lines
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
-from hookrun.schema import DatasetConfig
-from hookrun.textfiles import existing_path, read_lines
 
 Where = Callable[[int], str]
 

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, default_collate
 
-from hookrun import trees
+from hookrun.common.messages import log
 from hookrun.errors import BadInput
-from hookrun.messages import log
+from hookrun.tensors import trees
 
 
 def unwrapped(source: Any) -> tuple[Any, Callable[[list[Any]], Any] | None]:

@@ -5,6 +5,9 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from hookrun.common.messages import log
+from hookrun.common.schema import Config
+from hookrun.common.textfiles import existing_path
 from hookrun.data import columns
 from hookrun.data.labels import clean, given_classes, number_labels
 from hookrun.data.picturefiles import PictureFiles
@@ -13,18 +16,15 @@ from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.data.tables import Table, read_table
 from hookrun.data.text import Texts
 from hookrun.errors import BadInput
-from hookrun.messages import log
-from hookrun.schema import Config
-from hookrun.subject import Subject
-from hookrun.textfiles import existing_path
+from hookrun.models.loaded import LoadedModel
 
 
-def open_manifest(config: Config, subject: Subject) -> Samples:
-    dataset, intake = config.dataset, subject.intake
+def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
+    dataset, input_spec = config.dataset, loaded.input_spec
     check_keys(dataset, "a manifest", "path", "root", *columns.KEYS)
     path = dataset_path(dataset, "manifest")
-    reads_text = intake.takes == "text"
-    usual = columns.TEXTS if reads_text else columns.PATHS + (columns.TEXTS if intake.transform_is_users else ())
+    reads_text = input_spec.takes == "text"
+    usual = columns.TEXTS if reads_text else columns.PATHS + (columns.TEXTS if input_spec.transform_is_users else ())
     chosen = [columns.simplify(dataset.input_column)] if dataset.input_column else usual
     table = read_table(path, chosen, {*usual, *columns.LABELS, *columns.IDS, columns.simplify(dataset.label_column)})
     if not table.header:
@@ -32,7 +32,7 @@ def open_manifest(config: Config, subject: Subject) -> Samples:
     input_column = columns.find(table.header, usual, dataset.input_column, "dataset.input_column", path)
     if input_column is None:
         raise BadInput(
-            f"{path} has no column of {'texts' if reads_text else 'picture paths'}, which {subject.name} takes. Its "
+            f"{path} has no column of {'texts' if reads_text else 'picture paths'}, which {loaded.name} takes. Its "
             f"first row has {columns.listed(table.header)}. Name one with dataset.input_column=, "
             f"or add a header such as {usual[0]},label."
         )
@@ -46,11 +46,11 @@ def open_manifest(config: Config, subject: Subject) -> Samples:
         log.warning("%s: the column %r is empty, so there are no labels.", path, label_column)
     provenance = {"kind": "manifest", "path": str(path), "input_column": input_column, "label_column": label_column}
 
-    if reads_text or (intake.transform_is_users and not any(name.lower().endswith(SUFFIXES) for name in inputs)):
+    if reads_text or (input_spec.transform_is_users and not any(name.lower().endswith(SUFFIXES) for name in inputs)):
         check_keys(dataset, "a table of texts", "path", *columns.KEYS)
         id_column = columns.find_ids(table.header)
         ids = [clean(value) for value in table.column(id_column)] if id_column else None
-        return Texts(config, subject, inputs, provenance, ids=ids if ids and all(ids) else None, **known)
+        return Texts(config, loaded, inputs, provenance, ids=ids if ids and all(ids) else None, **known)
     root = existing_path(dataset.root, "dataset.root") if dataset.root else path.parent
     ids = [name.strip().replace("\\", "/") for name in inputs]
     paths = [_locate(root, name) for name in ids]
@@ -62,7 +62,7 @@ def open_manifest(config: Config, subject: Subject) -> Samples:
         )
     if absent:  # said now, since the run may reach it only hours later
         log.warning("%d picture(s) do not exist, the first at %s: %s", len(absent), places[absent[0]], paths[absent[0]])
-    return PictureFiles(config, subject, paths, provenance, ids=ids, **known)
+    return PictureFiles(config, loaded, paths, provenance, ids=ids, **known)
 
 
 def _strings(table: Table, column: str, places: list[str]) -> list[str]:

@@ -2,31 +2,31 @@
 
 from typing import Any
 
+from hookrun.common.messages import log
+from hookrun.common.schema import Config
+from hookrun.common.usercode import load_builder
 from hookrun.data.custom import open_supplied
 from hookrun.data.samples import Samples
 from hookrun.errors import BadInput
-from hookrun.messages import log
-from hookrun.schema import Config
-from hookrun.subject import Subject
-from hookrun.usercode import load_builder
+from hookrun.models.loaded import LoadedModel
 
 
-def open_samples(config: Config, subject: Subject, supplied: Any = None) -> Samples:
+def open_samples(config: Config, loaded: LoadedModel, supplied: Any = None) -> Samples:
     """The configured samples, or those `supplied` from Python: arrays, a Dataset or a DataLoader."""
     if supplied is not None:
-        samples = open_supplied(config, subject, supplied)
+        samples = open_supplied(config, loaded, supplied)
     else:
-        samples = load_builder(config.dataset._target_, "dataset")(config, subject)
-    _check_weights(subject, samples)
-    _check_preprocessing(config, subject, samples)
-    _check_class_order(config, subject, samples)
+        samples = load_builder(config.dataset._target_, "dataset")(config, loaded)
+    _check_weights(loaded, samples)
+    _check_preprocessing(config, loaded, samples)
+    _check_class_order(config, loaded, samples)
     return samples
 
 
-def _check_weights(subject: Subject, samples: Samples) -> None:
-    if not subject.missing_weights:
+def _check_weights(loaded: LoadedModel, samples: Samples) -> None:
+    if not loaded.missing_weights:
         return
-    problem = f"The pretrained weights of {subject.name} cannot be had: {subject.missing_weights}."
+    problem = f"The pretrained weights of {loaded.name} cannot be had: {loaded.missing_weights}."
     if samples.provenance["kind"] not in ("samples", "synthetic"):
         raise BadInput(
             f"{problem} Give a file with model.checkpoint=, or use random weights with model.pretrained=false."
@@ -34,27 +34,27 @@ def _check_weights(subject: Subject, samples: Samples) -> None:
     log.warning("%s Going on with RANDOM WEIGHTS: the results say nothing about the trained model.", problem)
 
 
-def _check_preprocessing(config: Config, subject: Subject, samples: Samples) -> None:
+def _check_preprocessing(config: Config, loaded: LoadedModel, samples: Samples) -> None:
     holds = samples.holds
-    if holds == "pictures" and subject.intake.notice:
-        log.warning("%s", subject.intake.notice)
-    if config.dataset.max_length is not None and (holds != "text" or subject.intake.tokenizer is None):
+    if holds == "pictures" and loaded.input_spec.notice:
+        log.warning("%s", loaded.input_spec.notice)
+    if config.dataset.max_length is not None and (holds != "text" or loaded.input_spec.tokenizer is None):
         raise BadInput("dataset.max_length cuts what a tokenizer makes of text, so it has no effect here. Remove it.")
     for key, value in vars(config.preprocess).items():
         if value is not None and holds == "tensors" and key not in samples.preprocess_keys:
             raise BadInput(f"preprocess.{key} has no effect: these samples go to the model as they are. Remove it.")
 
 
-def _check_class_order(config: Config, subject: Subject, samples: Samples) -> None:
+def _check_class_order(config: Config, loaded: LoadedModel, samples: Samples) -> None:
     names = samples.class_names
     if not names or config.dataset.classes is not None or config.target not in ("label", "loss"):
         return
-    outputs = [name.casefold() for name in subject.output_names or ()]
-    if len(names) != (subject.class_count or len(names)) or outputs not in ([], [name.casefold() for name in names]):
+    outputs = [name.casefold() for name in loaded.output_names or ()]
+    if len(names) != (loaded.class_count or len(names)) or outputs not in ([], [name.casefold() for name in names]):
         log.warning(
             "The data's %d class names are numbered in order (%s), and may not be the model's %s classes. "
             "dataset.classes= gives the model's order.",
             len(names),
             ", ".join(f"{name}={index}" for index, name in enumerate(names[:5])),
-            subject.class_count,
+            loaded.class_count,
         )

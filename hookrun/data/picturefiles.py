@@ -5,14 +5,14 @@ import stat
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
-from hookrun.batch import Arguments, Sample
+from hookrun.common.records import Identity
+from hookrun.common.schema import Config
 from hookrun.data.digests import file_digest
 from hookrun.data.pictures import decode
 from hookrun.data.samples import Samples
 from hookrun.errors import UnreadableSample
-from hookrun.records import Identity
-from hookrun.schema import Config
-from hookrun.subject import Subject
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors.batch import Arguments, Sample
 
 
 class PictureFiles(Samples):
@@ -22,7 +22,7 @@ class PictureFiles(Samples):
     def __init__(
         self,
         config: Config,
-        subject: Subject,
+        loaded: LoadedModel,
         paths: Sequence[str],
         provenance: dict[str, Any],
         *,
@@ -30,7 +30,7 @@ class PictureFiles(Samples):
         **known: Any,
     ) -> None:
         """`places` are the rows of the table that listed the pictures, if one did."""
-        super().__init__(config, subject, len(paths), provenance, **known)
+        super().__init__(config, loaded, len(paths), provenance, **known)
         self._feeder.require(self.holds)
         self._paths, self._places = paths[: len(self)], places
 

@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from hookrun.subject import MAX_PIXELS
+from hookrun.models.loaded import MAX_PIXELS
 
 # HEIC and JPEG XL are listed although Pillow needs a plugin for them: they are to be named, not passed over.
 SUFFIXES = (

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from hookrun.batch import Sample
 from hookrun.data.samples import Samples
 from hookrun.errors import UnreadableSample
+from hookrun.tensors.batch import Sample
 
 Loaded = Sample | UnreadableSample
 

@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from hookrun.batch import Arguments
+from hookrun.common.messages import log
 from hookrun.data import columns
 from hookrun.errors import BadInput
-from hookrun.messages import log
+from hookrun.tensors.batch import Arguments
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _WHOLE_ITEM_NAMES = ("batch", "sample", "item", "inputs", "data", "features")

@@ -8,14 +8,14 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
-from hookrun.batch import Sample
+from hookrun.common.records import Identity
+from hookrun.common.schema import Config, DatasetConfig
+from hookrun.common.textfiles import existing_path
 from hookrun.data.feeding import Feeder
 from hookrun.errors import BadInput, UnreadableSample
-from hookrun.records import Identity
-from hookrun.schema import Config, DatasetConfig
-from hookrun.seeding import sample_seed, seeded
-from hookrun.subject import Subject
-from hookrun.textfiles import existing_path
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors.batch import Sample
+from hookrun.tensors.seeding import sample_seed, seeded
 
 FULL_HASH_BYTES = 256 * 2**20  # of more data than this, the fingerprint reads only some samples
 SPOT_CHECKS = 64
@@ -45,7 +45,7 @@ class Samples(ABC):
     def __init__(
         self,
         config: Config,
-        subject: Subject,
+        loaded: LoadedModel,
         count: int,
         provenance: dict[str, Any],
         *,
@@ -57,12 +57,12 @@ class Samples(ABC):
             raise BadInput(f"{provenance.get('path') or provenance.get('factory') or 'The dataset'} holds no samples.")
         self._count = min(count, config.dataset.limit or count)
         self._ids = None if ids is None else _made_unique(ids[: self._count])
-        self._seed, self._feeder = config.seed, Feeder(config, subject)
+        self._seed, self._feeder = config.seed, Feeder(config, loaded)
         self._fingerprint = ""
         self.labels = None if labels is None else list(labels[: self._count])
         self.class_names = class_names
         self.provenance = {**provenance, "samples": self._count, "available": count}
-        if subject.intake.transform_is_users:
+        if loaded.input_spec.transform_is_users:
             self.runs_user_code = True
         if self.runs_user_code:
             self.thread_safe = False

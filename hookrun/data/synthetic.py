@@ -6,26 +6,26 @@ from typing import Any
 
 import torch
 
-from hookrun.batch import Arguments, Sample
+from hookrun.common.schema import Config
 from hookrun.data.digests import content_digest
 from hookrun.data.samples import Samples, check_keys
 from hookrun.errors import BadInput
-from hookrun.schema import Config
-from hookrun.seeding import sample_seed
-from hookrun.subject import Subject
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors.seeding import sample_seed
 
 DEFAULT_COUNT = 16
 MAX_VALUES = 2**28  # in one sample
 
 
 class Synthetic(Samples):
-    def __init__(self, config: Config, subject: Subject, make: Callable[[torch.Generator], Any]) -> None:
+    def __init__(self, config: Config, loaded: LoadedModel, make: Callable[[torch.Generator], Any]) -> None:
         provenance = {"kind": "synthetic", "seed": config.seed, "shape": config.dataset.shape}
-        super().__init__(config, subject, config.dataset.limit or DEFAULT_COUNT, provenance)
-        self._make, self._constants = make, subject.intake.text_constants
+        super().__init__(config, loaded, config.dataset.limit or DEFAULT_COUNT, provenance)
+        self._make, self._constants = make, loaded.input_spec.text_constants
         self.preprocess_keys = () if config.dataset.shape else ("size",)
-        if subject.class_count:
-            self.labels = [index % subject.class_count for index in range(len(self))]
+        if loaded.class_count:
+            self.labels = [index % loaded.class_count for index in range(len(self))]
 
     def where(self, index: int) -> str:
         return f"synthetic sample {index}"
@@ -42,13 +42,13 @@ class Synthetic(Samples):
         return 2**62, None  # the seed settles every sample, so a few of them tell it all
 
 
-def open_synthetic(config: Config, subject: Subject) -> Samples:
+def open_synthetic(config: Config, loaded: LoadedModel) -> Samples:
     check_keys(config.dataset, "synthetic data", "shape")
     shape = config.dataset.shape
     if shape is None:
-        if subject.intake.synthesize is None:
-            raise BadInput(f"{subject.name} does not say what shape it takes. Give one, as dataset.shape=[3,224,224].")
-        return Synthetic(config, subject, subject.intake.synthesize)
+        if loaded.input_spec.synthesize is None:
+            raise BadInput(f"{loaded.name} does not say what shape it takes. Give one, as dataset.shape=[3,224,224].")
+        return Synthetic(config, loaded, loaded.input_spec.synthesize)
     if not shape or min(shape) < 1 or math.prod(shape) > MAX_VALUES:
         raise BadInput(f"dataset.shape={shape} must be positive sizes, with at most {MAX_VALUES:,} values in all.")
-    return Synthetic(config, subject, lambda generator: torch.randn(*shape, generator=generator))
+    return Synthetic(config, loaded, lambda generator: torch.randn(*shape, generator=generator))

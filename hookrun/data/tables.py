@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from hookrun.common.textfiles import MAX_LINE_LENGTH, read_lines, read_text
 from hookrun.data import columns
 from hookrun.data.pictures import SUFFIXES
 from hookrun.errors import BadInput
-from hookrun.textfiles import MAX_LINE_LENGTH, read_lines, read_text
 
 HEADER_WITHIN = 50  # lines
 _DELIMITERS = ",;\t|"

@@ -5,14 +5,14 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from hookrun.batch import Arguments, Sample
+from hookrun.common.messages import log
+from hookrun.common.records import Identity
+from hookrun.common.schema import Config
+from hookrun.common.textfiles import read_lines
 from hookrun.data.digests import content_digest
 from hookrun.data.samples import Samples, check_keys, dataset_path
-from hookrun.messages import log
-from hookrun.records import Identity
-from hookrun.schema import Config
-from hookrun.subject import Subject
-from hookrun.textfiles import read_lines
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors.batch import Arguments, Sample
 
 ID_LENGTH = 200  # a text without an id is named by this many of its characters
 _UNSEEN = re.compile(r"[\xa0\u202f\u200b\ufeff\xad\x00\x1b\u0300-\u030f]|\A\s|\s\Z")
@@ -24,7 +24,7 @@ class Texts(Samples):
     def __init__(
         self,
         config: Config,
-        subject: Subject,
+        loaded: LoadedModel,
         texts: Sequence[str],
         provenance: dict[str, Any],
         *,
@@ -33,7 +33,7 @@ class Texts(Samples):
         **known: Any,
     ) -> None:
         ids = ids or [text[:ID_LENGTH] for text in texts]
-        super().__init__(config, subject, len(texts), provenance, ids=ids, **known)
+        super().__init__(config, loaded, len(texts), provenance, ids=ids, **known)
         self._feeder.require(self.holds)
         self._texts, self._places = texts, places
         for text, place in zip(texts[: len(self)], places, strict=False):
@@ -54,7 +54,7 @@ class Texts(Samples):
         return self._feeder.fill(sample, Arguments((text,), {}), self.where(index))
 
 
-def open_text(config: Config, subject: Subject) -> Samples:
+def open_text(config: Config, loaded: LoadedModel) -> Samples:
     check_keys(config.dataset, "a text file", "path")
     path = dataset_path(config.dataset, "text")
     lines = {
@@ -63,4 +63,4 @@ def open_text(config: Config, subject: Subject) -> Samples:
         if (text := unicodedata.normalize("NFC", line.strip()))
     }
     places = [f"{path}, line {number}" for number in lines]
-    return Texts(config, subject, list(lines.values()), {"kind": "text", "path": str(path)}, places=places)
+    return Texts(config, loaded, list(lines.values()), {"kind": "text", "path": str(path)}, places=places)

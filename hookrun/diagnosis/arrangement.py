@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.axes import Layout
-from hookrun.batch import Batch, Sample
-from hookrun.capturing.probes import Value, open_leaf
+from hookrun.capturing.probes import Value, unwrap
 from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.repairs import Repairs
+from hookrun.common.causes import Finding
+from hookrun.common.records import Key
 from hookrun.diagnosis.dry import DryRuns, ModelRaised, difference
 from hookrun.diagnosis.examples import resized
 from hookrun.diagnosis.meanings import Geometry, Shape
 from hookrun.diagnosis.watch import Watch
-from hookrun.records import Finding, Key
+from hookrun.tensors import trees
+from hookrun.tensors.axes import Layout
+from hookrun.tensors.batch import Batch, Sample
 
 Values = dict[Key, Value]
 # Every two examples meet in both orders, so a model that sorts its batch cannot hide it.
@@ -103,7 +104,7 @@ class Arrangement:
             into |= recorder.values
         self._drew |= not torch.equal(state, torch.get_rng_state())
         self.returned.append(recorder.returned)
-        into |= {output_key(path): open_leaf(leaf).copy() for path, leaf in trees.leaves(output).items()}
+        into |= {output_key(path): unwrap(leaf).copy() for path, leaf in trees.leaves(output).items()}
         if self._target:
             into[TARGET] = Value(self._target(output, batch).detach())
         return into

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.batch import Sample
 from hookrun.capturing.probes import Value
 from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.repairs import Repairs
+from hookrun.common.causes import Finding
+from hookrun.common.records import GRADIENT_KINDS, Findings, Key, gradient_key, value_key, value_kind
 from hookrun.diagnosis.arrangement import TARGET, Arranged, Arrangement, output_key
 from hookrun.diagnosis.dry import DryRuns, ModelRaised
 from hookrun.diagnosis.gradients import GradientCheck
@@ -22,8 +22,9 @@ from hookrun.diagnosis.question import Diagnosis, Question
 from hookrun.diagnosis.silence import Silence
 from hookrun.diagnosis.watch import Watch, watch
 from hookrun.diagnosis.witness import Witness
-from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key, gradient_key, value_key, value_kind
-from hookrun.targets import Readout
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Sample
+from hookrun.tensors.targets import Readout
 
 GRAPH_OFF = Finding("no_grad", "modes.no_grad=true turns the graph off.", "modes.no_grad=auto", skips=True)
 _NOT_FLOAT = Finding("not_float", "Integers and booleans have no gradient.", "hook=forward", skips=True)

@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.batch import Batch, Sample, collate
 from hookrun.capturing.hooks import hook_variables
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.modes import SeeThroughMode
-from hookrun.capturing.probes import open_leaf
+from hookrun.capturing.probes import unwrap
 from hookrun.capturing.recorder import Recorder
 from hookrun.capturing.state import contents_kept, patched, preserved, undoing_writes
 from hookrun.errors import HookrunError
-from hookrun.seeding import seeded
-from hookrun.sites import Layers
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Batch, Sample, collate
+from hookrun.tensors.seeding import seeded
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class DryRuns:
 
 
 def _real_values(output: Any, mask: Tensor | None) -> dict[str, Tensor]:
-    values = {path: open_leaf(leaf).copy().tensor for path, leaf in trees.leaves(output).items()}
+    values = {path: unwrap(leaf).copy().tensor for path, leaf in trees.leaves(output).items()}
     return {path: t[mask] if mask is not None and t.shape[:2] == mask.shape else t for path, t in values.items()}
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.batch import Sample
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Sample
 
 EXAMPLES = 3
 

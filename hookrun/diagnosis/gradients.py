@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.batch import Arguments, Sample
 from hookrun.capturing.forcing import Cut
 from hookrun.capturing.hooks import Hook, TensorHooks, installed_hooks, lifted
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.modes import SeeThroughMode
-from hookrun.capturing.probes import Opened, Value
+from hookrun.capturing.probes import Unwrapped, Value
 from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.repairs import Repairs
+from hookrun.common.causes import Finding
+from hookrun.common.records import Key
 from hookrun.diagnosis.dry import DryRuns, ModelRaised, culprits, difference
 from hookrun.diagnosis.watch import Watch
 from hookrun.errors import explain
-from hookrun.records import Finding, Key
-from hookrun.sites import Layers
-from hookrun.targets import Readout
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors.targets import Readout
 
 SAVED_COPIES = Finding("backward_fails", "The model edits a tensor that its backward needs; copies were saved instead.")
 _UNUSED = Finding(
@@ -45,7 +46,7 @@ class _Probing(Recorder):
         self._given[layer, self.calls[layer]] = trees.tensors((args, kwargs))
         return super().enter(layer, route, args, kwargs)
 
-    def probe(self, key: Key, opened: Opened) -> Tensor:
+    def probe(self, key: Key, opened: Unwrapped) -> Tensor:
         data, given = opened.data, self._given[key.layer, key.call]
         if key.kind == "gradient" and data.requires_grad and any(data is tensor for tensor in given):
             self.plain_edges[key] = torch.autograd.graph.get_gradient_edge(data)

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hookrun import trees
 from hookrun.diagnosis.question import Question
-from hookrun.targets import Readout
+from hookrun.tensors import trees
+from hookrun.tensors.targets import Readout
 
 _LOGIT_NAMES = ("logits", "out", "output", "outputs", "prediction", "predictions", "pred")
 _PROJECTIONS = {"linear", "bilinear", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum"}

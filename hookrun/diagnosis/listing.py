@@ -5,8 +5,9 @@ from itertools import takewhile
 from operator import eq
 
 from hookrun.capturing.recorder import Wanted
-from hookrun.records import Finding, Findings, Key, value_kind
-from hookrun.schema import TENSORS
+from hookrun.common.causes import Finding
+from hookrun.common.records import Findings, Key, value_kind
+from hookrun.common.schema import TENSORS
 
 
 def list_findings(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from hookrun.axes import Axes
+from hookrun.tensors.axes import Axes
 
 Shape = tuple[int, ...]
 _MAX_PREFIX = 8

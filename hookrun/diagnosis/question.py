@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hookrun.axes import Layout
 from hookrun.capturing.recorder import Wanted
 from hookrun.capturing.repairs import Repairs
-from hookrun.records import Finding, Findings, Key, value_key
-from hookrun.schema import Modes
-from hookrun.targets import Readout, Target
+from hookrun.common.causes import Finding
+from hookrun.common.records import Findings, Key, value_key
+from hookrun.common.schema import Modes
+from hookrun.tensors.axes import Layout
+from hookrun.tensors.targets import Readout, Target
 
 
 @dataclass

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from hookrun.batch import Sample
 from hookrun.capturing.repairs import Repairs, Switch
+from hookrun.common.causes import Finding
 from hookrun.diagnosis.dry import DryRuns, ModelRaised
 from hookrun.diagnosis.watch import Watch, watch
-from hookrun.records import Finding
+from hookrun.tensors.batch import Sample
 
 _LIKELY_SWITCH = re.compile("fuse|flash|sdp|fast|native|efficient|attn|attention", re.IGNORECASE)
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from hookrun import trees
-from hookrun.batch import Sample
 from hookrun.capturing.forcing import COPIES, DETACHES, ESCAPES
 from hookrun.capturing.frames import model_line, running_modules, torch_files
 from hookrun.capturing.hooks import TensorHooks
 from hookrun.capturing.modes import Function, named_arguments
 from hookrun.capturing.recorder import Recorder
 from hookrun.capturing.repairs import Repairs
+from hookrun.common.patterns import ROOT
 from hookrun.diagnosis.dry import DryRuns, difference
 from hookrun.diagnosis.heads import Heads
-from hookrun.patterns import ROOT
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Sample
 
 _FUSED = ("attention", "attn", "flash", "fmha")
 _READS = (*ESCAPES, "__bool__", "__int__", "__index__", "__contains__", "equal", "allclose", "is_nonzero")

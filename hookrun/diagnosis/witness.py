@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.batch import Arguments
 from hookrun.capturing.frames import model_line, torch_files
 from hookrun.capturing.hooks import installed_hooks
-from hookrun.capturing.probes import open_leaf
+from hookrun.capturing.layers import Layers
+from hookrun.capturing.probes import unwrap
 from hookrun.capturing.recorder import Recorder, Wanted, version
 from hookrun.capturing.repairs import Repairs
+from hookrun.common.causes import Finding
+from hookrun.common.records import Key, gradient_key
 from hookrun.diagnosis.dry import difference
-from hookrun.records import Finding, Key, gradient_key
-from hookrun.sites import Layers
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Witness(Recorder):
         call = self.open[-1]
         if self._hooks_on(call.layer):
             leaves = trees.leaves(output).values()
-            self.visits[call.layer, call.index].raw = [(leaf, open_leaf(leaf).copy().tensor) for leaf in leaves]
+            self.visits[call.layer, call.index].raw = [(leaf, unwrap(leaf).copy().tensor) for leaf in leaves]
         return output
 
     def leave(self, layer: str, output: Any) -> Any:
@@ -89,7 +90,7 @@ class Witness(Recorder):
             or (isinstance(output, tuple) and all(p.count(".") == 1 for p in trees.leaves(output)))
         )
         if visit.raw is not None:
-            now = [open_leaf(leaf).copy().tensor for leaf in trees.leaves(output).values()]
+            now = [unwrap(leaf).copy().tensor for leaf in trees.leaves(output).values()]
             before = [copy for _, copy in visit.raw]
             visit.changed_by_hook = len(now) != len(before) or any(map(difference, now, before))
         visit.faithful = all(found.faithful() for found in self.open[-1].maps)
@@ -134,7 +135,7 @@ class Witness(Recorder):
     def _about_tensor(self, key: Key, sighting: Sighting, visit: Visit) -> Iterator[tuple[Key, Finding]]:
         gradient, data = gradient_key(key), sighting.data
         comparable = not data.is_nested and key not in self.repairs.once_nested  # the latter is stored masked
-        if comparable and difference(open_leaf(sighting.leaf).copy().tensor, self.values[key].tensor):
+        if comparable and difference(unwrap(sighting.leaf).copy().tensor, self.values[key].tensor):
             yield key, Finding("overwritten", "A later in-place operation changes it; it was copied before that.")
         if sighting.written and data._is_view():
             yield gradient, Finding("overwritten", "It is a view that is changed in place, which loses a tensor hook.")

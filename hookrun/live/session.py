@@ -11,24 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookrun import trees
-from hookrun.batch import Arguments
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.recorder import Wanted
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.state import is_in_backward, is_transformed, patched, without_saved_tensor_hooks
 from hookrun.capturing.substitution import intercepted
+from hookrun.common.messages import did_you_mean, log
+from hookrun.common.patterns import ROOT
+from hookrun.common.schema import Modes
 from hookrun.config import runs_from_keys
 from hookrun.diagnosis import Diagnosis, Question, diagnose
 from hookrun.diagnosis.dry import ModelRaised
 from hookrun.errors import BadInput
 from hookrun.live.splitting import as_batch, dry_runs
 from hookrun.live.take import Take
-from hookrun.messages import did_you_mean, log
-from hookrun.patterns import ROOT
-from hookrun.schema import Modes
-from hookrun.sites import Layers
-from hookrun.targets import Readout
-from hookrun.trace import Trace
+from hookrun.live.trace import Trace
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments
+from hookrun.tensors.targets import Readout
 
 _MODES = ("fast_path", "force_grad")
 

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from hookrun import trees
-from hookrun.batch import Arguments, Batch, Sample
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.recorder import Recorder
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis import DryRuns
 from hookrun.diagnosis.dry import ModelRaised
 from hookrun.diagnosis.examples import EXAMPLES, fill_examples
-from hookrun.padding import real_positions
-from hookrun.sites import Layers
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Batch, Sample, real_positions
 
 _MOST_TRIES = 24
 

@@ -1,20 +1,22 @@
 """One of the user's forward passes, and the gradients that their backward passes bring to it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.batch import Batch
 from hookrun.capturing.modes import SeeThroughMode
 from hookrun.capturing.probes import Value, graph_nodes
 from hookrun.capturing.recorder import Recorder
 from hookrun.capturing.state import is_transformed
+from hookrun.common.causes import Finding
+from hookrun.common.records import GRADIENT_KINDS, Findings, Key
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.diagnose import GRAPH_OFF
-from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
-from hookrun.trace import Reading
+from hookrun.live.trace import Reading
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Batch
 
 _NO_GRAPH = Finding("no_grad", "The model was called with the graph off.", "Call it outside torch.no_grad().", True)
 _NO_BACKWARD = Finding("no_target", "No backward pass has reached this forward pass.", "Call loss.backward().", True)
@@ -107,7 +109,7 @@ class Take(Recorder):
 
     def _in_own_loop(self, finding: Finding) -> Finding:
         if finding.cause == "samples_coupled" and not self.diagnosis.picture:
-            return finding._replace(fix=_OTHER_AXIS)
+            return replace(finding, fix=_OTHER_AXIS)
         return _NO_GRAPH if finding == GRAPH_OFF else finding
 
     def _why_no_gradient(self, zero: Tensor) -> Finding:

@@ -6,11 +6,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from hookrun.common.schema import Config
 from hookrun.errors import BadInput
 from hookrun.models.construction import check_keys, construct, origin
+from hookrun.models.loaded import InputSpec, LoadedModel
 from hookrun.models.preprocessing import set_preprocessing
-from hookrun.schema import Config
-from hookrun.subject import Intake, Subject
 
 STEPS = 12  # of the longest synthetic sequence
 
@@ -67,31 +67,31 @@ class EncoderClassifier(nn.Module):
         return {"x": x, "attention_mask": torch.ones(steps, dtype=torch.bool)}
 
 
-def build_lstm(config: Config) -> Subject:
+def build_lstm(config: Config) -> LoadedModel:
     return _build(config, "lstm", LSTMClassifier)
 
 
-def build_transformer_encoder(config: Config) -> Subject:
+def build_transformer_encoder(config: Config) -> LoadedModel:
     return _build(config, "transformer_encoder", EncoderClassifier)
 
 
-def _build(config: Config, name: str, kind: Callable[..., Any]) -> Subject:
+def _build(config: Config, name: str, kind: Callable[..., Any]) -> LoadedModel:
     check_keys(config.model, "built-in")
     if config.model.pretrained is True and not config.model.checkpoint:
         raise BadInput(f"{name} has no pretrained weights. Remove model.pretrained=true, or give model.checkpoint=.")
     module = cast(LSTMClassifier | EncoderClassifier, construct(config, name, lambda: kind(**config.model.kwargs)))
-    subject = Subject(
+    loaded = LoadedModel(
         module,
         name,
         origin(config.model),
         has_logits=True,
         has_class_token=False,
         provenance={"source": "builtin"},
-        intake=Intake("arrays", synthesize=module.synthesize),
+        input_spec=InputSpec("arrays", synthesize=module.synthesize),
         class_count=module.head.out_features,
     )
-    set_preprocessing(subject, config.preprocess, None)
-    return subject
+    set_preprocessing(loaded, config.preprocess, None)
+    return loaded
 
 
 def _check_shape(x: Tensor, features: int) -> None:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from hookrun.common.messages import log, some
+from hookrun.common.textfiles import existing_path
 from hookrun.errors import BadInput
-from hookrun.messages import log, some
-from hookrun.tensorfiles import load_tensor_file
-from hookrun.textfiles import existing_path
+from hookrun.tensors.files import load_tensor_file
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged)(?![a-z])", re.IGNORECASE)

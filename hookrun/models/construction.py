@@ -5,12 +5,12 @@ from typing import TypeVar
 
 from torch import nn
 
+from hookrun.common.schema import Config, ModelConfig
+from hookrun.common.usercode import blame
 from hookrun.errors import BadInput
 from hookrun.models.checkpoints import load_checkpoint
 from hookrun.models.downloads import Unavailable
-from hookrun.schema import Config, ModelConfig
-from hookrun.seeding import seeded
-from hookrun.usercode import blame
+from hookrun.tensors.seeding import seeded
 
 Fetched = TypeVar("Fetched")
 
@@ -59,5 +59,5 @@ def fetch_weights(model: ModelConfig, fetch: Callable[[], Fetched]) -> tuple[Fet
 
 
 def origin(model: ModelConfig, *, pretrained: bool = False, otherwise: str = "random") -> str:
-    """The value of `Subject.weights`."""
+    """The value of `LoadedModel.weights`."""
     return "checkpoint" if model.checkpoint else "pretrained" if pretrained else otherwise

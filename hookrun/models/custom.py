@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 from torch import nn
 
+from hookrun.common.messages import log
+from hookrun.common.schema import Config
+from hookrun.common.usercode import load_function
 from hookrun.errors import BadInput
-from hookrun.messages import log
 from hookrun.models.construction import check_keys, construct, origin
 from hookrun.models.declarations import comes_from, declared_class_token, declared_logits
+from hookrun.models.loaded import LoadedModel
 from hookrun.models.preprocessing import Recipe, recipe_keys, set_preprocessing
-from hookrun.schema import Config
-from hookrun.subject import Subject
-from hookrun.usercode import load_function
 
 
-def build(config: Config) -> Subject:
+def build(config: Config) -> LoadedModel:
     model = config.model
     check_keys(model, "custom", reads=("factory",))
     spec, kwargs = str(model.factory), dict(model.kwargs)
@@ -30,41 +30,41 @@ def build(config: Config) -> Subject:
                 "model.pretrained has no effect, since %s takes no `pretrained`: the weights are what it makes.", spec
             )
     module = construct(config, spec, lambda: factory(**kwargs))
-    subject = Subject(module, spec, origin(model, otherwise="own"), provenance={"source": "custom"})
-    _describe(subject, config)
-    return subject
+    loaded = LoadedModel(module, spec, origin(model, otherwise="own"), provenance={"source": "custom"})
+    _describe(loaded, config)
+    return loaded
 
 
-def adopt(config: Config, module: nn.Module) -> Subject:
-    """The subject for a module that the caller built, which stays as it is."""
+def adopt(config: Config, module: nn.Module) -> LoadedModel:
+    """Describe a module that the caller built, which stays as it is."""
     for key in ("factory", "kwargs", "checkpoint"):
         if getattr(config.model, key):
             raise BadInput(f"model.{key} has no effect on a module that is already built. Remove it.")
-    subject = Subject(module, type(module).__name__, "own", provenance={"source": "module"})
+    loaded = LoadedModel(module, type(module).__name__, "own", provenance={"source": "module"})
     if getattr(module, "pretrained_cfg", None):
         from hookrun.models import from_timm
 
-        from_timm.describe(subject, config)
-        subject.has_logits, subject.class_count = declared_logits(module), None
+        from_timm.describe(loaded, config)
+        loaded.has_logits, loaded.class_count = declared_logits(module), None
     else:
-        _describe(subject, config)
-    return subject
+        _describe(loaded, config)
+    return loaded
 
 
-def _describe(subject: Subject, config: Config) -> None:
-    if comes_from(subject.module, "transformers"):
+def _describe(loaded: LoadedModel, config: Config) -> None:
+    if comes_from(loaded.module, "transformers"):
         from hookrun.models.hf_intake import describe_own
 
-        describe_own(subject, config)
+        describe_own(loaded, config)
         return
-    subject.has_logits, subject.has_class_token = declared_logits(subject.module), declared_class_token(subject.module)
-    recipe = Recipe().in_grey() if _takes_grey(subject.module, config) else Recipe()
-    set_preprocessing(subject, config.preprocess, recipe)
-    used = subject.intake.transform
+    loaded.has_logits, loaded.has_class_token = declared_logits(loaded.module), declared_class_token(loaded.module)
+    recipe = Recipe().in_grey() if _takes_grey(loaded.module, config) else Recipe()
+    set_preprocessing(loaded, config.preprocess, recipe)
+    used = loaded.input_spec.transform
     if isinstance(used, Recipe) and used.size and len(recipe_keys(config.preprocess)) < 4:
         mean, std = (",".join(f"{value:.4g}" for value in values) for values in (used.mean, used.std))
-        subject.intake.notice = (
-            f"hookrun does not know how {subject.name} was trained, and uses ImageNet's usual preprocessing where "
+        loaded.input_spec.notice = (
+            f"hookrun does not know how {loaded.name} was trained, and uses ImageNet's usual preprocessing where "
             f"you set none: resize={used.resize}, size={used.size[0]}, mean=[{mean}], std=[{std}], "
             f"interpolation={used.interpolation}. Change it with preprocess.KEY= or preprocess.factory=."
         )

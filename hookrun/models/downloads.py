@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import torch
 
-from hookrun.schema import ModelConfig
+from hookrun.common.schema import ModelConfig
 
 _SILENCE_SECONDS = 60
 _silent_until: dict[tuple[str, float], float] = {}

@@ -6,21 +6,21 @@ from typing import Any, cast
 
 import torch
 
+from hookrun.common.messages import count, did_you_mean, some
+from hookrun.common.schema import Config
+from hookrun.common.textfiles import existing_path
+from hookrun.common.usercode import blame
 from hookrun.errors import BadInput
-from hookrun.messages import count, did_you_mean, some
 from hookrun.models import downloads
 from hookrun.models.checkpoints import Misfit
 from hookrun.models.construction import check_keys, construct, fetch_weights, origin
 from hookrun.models.hf_intake import describe
 from hookrun.models.hf_source import Source, quiet, transformers
-from hookrun.schema import Config
-from hookrun.seeding import seeded
-from hookrun.subject import Subject
-from hookrun.textfiles import existing_path
-from hookrun.usercode import blame
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors.seeding import seeded
 
 
-def build(config: Config) -> Subject:
+def build(config: Config) -> LoadedModel:
     model = config.model
     check_keys(model, "hf", reads=("name", "trust_remote_code"))
     name, overrides = str(model.name), dict(model.kwargs)
@@ -34,12 +34,12 @@ def build(config: Config) -> Subject:
         weights = origin(model, pretrained=module is not None)
         if module is None:
             module = _constructed(config, architecture, settings)
-        subject = Subject(module, name, weights, missing_weights=missing)
-        subject.provenance = {"source": "hf", "architecture": type(module).__name__}
+        loaded = LoadedModel(module, name, weights, missing_weights=missing)
+        loaded.provenance = {"source": "hf", "architecture": type(module).__name__}
         if not Path(name).is_dir() and (cached := downloads.cached_hub_file(name, "config.json", source.revision)):
-            subject.provenance["revision"] = cached.parent.name
-        describe(subject, config, source)
-    return subject
+            loaded.provenance["revision"] = cached.parent.name
+        describe(loaded, config, source)
+    return loaded
 
 
 def _settings(source: Source, overrides: dict[str, Any]) -> Any:

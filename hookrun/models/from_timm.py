@@ -13,19 +13,19 @@ from timm.data.transforms_factory import create_transform
 from timm.models import get_pretrained_cfg, list_pretrained
 from torch import nn
 
+from hookrun.common.messages import did_you_mean, log
+from hookrun.common.schema import Config, ModelConfig
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean, log
 from hookrun.models import downloads
 from hookrun.models.construction import check_keys, construct, fetch_weights, origin
 from hookrun.models.declarations import declared_class_token
+from hookrun.models.loaded import InputSpec, LoadedModel
 from hookrun.models.preprocessing import Recipe, as_pair, recipe_keys, set_preprocessing
-from hookrun.schema import Config, ModelConfig
-from hookrun.subject import Intake, Subject
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def build(config: Config) -> Subject:
+def build(config: Config) -> LoadedModel:
     model = config.model
     check_keys(model, "timm", reads=("name",))
     name = str(model.name)
@@ -44,35 +44,35 @@ def build(config: Config) -> Subject:
     options = {"pretrained": file is not None, "pretrained_cfg_overlay": overlay or None}
     module = construct(config, name, lambda: timm.create_model(source, **options, **model.kwargs))  # type: ignore[arg-type]
     weights = origin(model, pretrained=file is not None)
-    subject = Subject(module, name, weights, missing_weights=missing, provenance={"source": "timm"})
-    describe(subject, config)
-    if weights == "pretrained" and subject.class_count not in (None, _settings(module).get("num_classes")):
-        subject.provenance["random_head"] = True
+    loaded = LoadedModel(module, name, weights, missing_weights=missing, provenance={"source": "timm"})
+    describe(loaded, config)
+    if weights == "pretrained" and loaded.class_count not in (None, _settings(module).get("num_classes")):
+        loaded.provenance["random_head"] = True
         log.warning(
             "The pretrained %s has no head for %s classes, so its head is RANDOM. "
             "Load your own with model.checkpoint=.",
             name,
-            subject.class_count,
+            loaded.class_count,
         )
-    return subject
+    return loaded
 
 
-def describe(subject: Subject, config: Config) -> None:
+def describe(loaded: LoadedModel, config: Config) -> None:
     """Fill in what a timm model declares about itself."""
-    module, settings = subject.module, _settings(subject.module)
-    subject.class_count = getattr(module, "num_classes", None) or None
-    subject.has_logits = subject.class_count is not None
-    subject.has_class_token = declared_class_token(module, default=False)
-    if subject.weights == "pretrained" and subject.class_count == settings.get("num_classes"):
-        subject.output_names = _output_names(settings)
-    subject.intake = Intake("pictures")
-    recipe = _recipe(module, config.model.kwargs, built=subject.weights != "own")
-    set_preprocessing(subject, config.preprocess, recipe)
+    module, settings = loaded.module, _settings(loaded.module)
+    loaded.class_count = getattr(module, "num_classes", None) or None
+    loaded.has_logits = loaded.class_count is not None
+    loaded.has_class_token = declared_class_token(module, default=False)
+    if loaded.weights == "pretrained" and loaded.class_count == settings.get("num_classes"):
+        loaded.output_names = _output_names(settings)
+    loaded.input_spec = InputSpec("pictures")
+    recipe = _recipe(module, config.model.kwargs, built=loaded.weights != "own")
+    set_preprocessing(loaded, config.preprocess, recipe)
     unusual = settings.get("crop_mode") == "border" or (recipe.size and recipe.size[0] != recipe.size[1])
     if unusual and len(recipe.mean) == 3 and not config.preprocess.factory and not recipe_keys(config.preprocess):
         own = {key: settings[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")}
         own["input_size"] = (3, *as_pair(recipe.size))
-        subject.intake.transform, subject.provenance["preprocessing"] = create_transform(**own), own
+        loaded.input_spec.transform, loaded.provenance["preprocessing"] = create_transform(**own), own
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:

@@ -5,17 +5,17 @@ from typing import Any
 
 from torchvision import models
 
+from hookrun.common.messages import did_you_mean
+from hookrun.common.schema import Config
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
 from hookrun.models import downloads
 from hookrun.models.construction import check_keys, construct, fetch_weights, origin
 from hookrun.models.declarations import declared_class_token
+from hookrun.models.loaded import InputSpec, LoadedModel
 from hookrun.models.preprocessing import Recipe, as_pair, set_preprocessing
-from hookrun.schema import Config
-from hookrun.subject import Intake, Subject
 
 
-def build(config: Config) -> Subject:
+def build(config: Config) -> LoadedModel:
     model = config.model
     check_keys(model, "torchvision", reads=("name",))
     name, _, tag = str(model.name).partition(".")
@@ -35,7 +35,7 @@ def build(config: Config) -> Subject:
     recipe = _recipe(published.transforms(), task)
     if recipe and "image_size" in kwargs:
         recipe = recipe.cropped_to(as_pair(kwargs["image_size"]))
-    subject = Subject(
+    loaded = LoadedModel(
         module,
         name,
         origin(model, pretrained=file is not None),
@@ -43,12 +43,12 @@ def build(config: Config) -> Subject:
         has_class_token=declared_class_token(module, default=False),
         output_names=list(categories) if file and categories else None,
         provenance={"source": "torchvision", "published": str(published)},
-        intake=Intake("pictures" if recipe else "arrays"),
+        input_spec=InputSpec("pictures" if recipe else "arrays"),
         class_count=kwargs.get("num_classes") or len(categories or ()) or None,
         missing_weights=missing,
     )
-    set_preprocessing(subject, config.preprocess, recipe)
-    return subject
+    set_preprocessing(loaded, config.preprocess, recipe)
+    return loaded
 
 
 def _published(name: str, tag: str) -> Any:

@@ -7,65 +7,65 @@ from typing import Any
 
 import torch
 
+from hookrun.common.schema import Config
 from hookrun.errors import BadInput
 from hookrun.models import downloads
 from hookrun.models.declarations import declared_class_token
 from hookrun.models.hf_source import Source, quiet, transformers
+from hookrun.models.loaded import InputSpec, LoadedModel
 from hookrun.models.preprocessing import INTERPOLATIONS, Recipe, as_pair, recipe_keys, set_preprocessing
-from hookrun.schema import Config
-from hookrun.subject import Intake, Subject
 
 _HAS_LOGITS = re.compile(r"LMHeadModel|For\w*(LM$|Classification|ConditionalGeneration|SemanticSegmentation|CTC)")
 
 
-def describe_own(subject: Subject, config: Config) -> None:
+def describe_own(loaded: LoadedModel, config: Config) -> None:
     """Fill in what a transformers model that the user built declares, with what was saved beside it."""
-    name = getattr(subject.module, "name_or_path", "")
+    name = getattr(loaded.module, "name_or_path", "")
     with quiet():
-        describe(subject, config, Source(name, downloads.patience(config.model)) if name else None)
+        describe(loaded, config, Source(name, downloads.patience(config.model)) if name else None)
 
 
-def describe(subject: Subject, config: Config, source: Source | None) -> None:
-    module: Any = subject.module
+def describe(loaded: LoadedModel, config: Config, source: Source | None) -> None:
+    module: Any = loaded.module
     architecture, settings = type(module).__name__, module.config
     is_transformers_own = type(module).__module__.startswith("transformers.")  # others name their heads freely
-    subject.has_logits = True if _HAS_LOGITS.search(architecture) else False if is_transformers_own else None
-    if subject.has_logits and ("Classification" in architecture or "Segmentation" in architecture):
+    loaded.has_logits = True if _HAS_LOGITS.search(architecture) else False if is_transformers_own else None
+    if loaded.has_logits and ("Classification" in architecture or "Segmentation" in architecture):
         names = [str(settings.id2label[index]) for index in sorted(settings.id2label)]
-        subject.class_count = len(names)
-        if subject.weights == "pretrained" and names[:1] != ["LABEL_0"]:
-            subject.output_names = names
+        loaded.class_count = len(names)
+        if loaded.weights == "pretrained" and names[:1] != ["LABEL_0"]:
+            loaded.output_names = names
     if module.main_input_name == "pixel_values":
-        _describe_vision(subject, config, source)
+        _describe_vision(loaded, config, source)
     elif module.main_input_name == "input_ids":
-        _describe_text(subject, config, source)
+        _describe_text(loaded, config, source)
     else:
-        subject.intake = Intake("arrays")
-        set_preprocessing(subject, config.preprocess, None)
+        loaded.input_spec = InputSpec("arrays")
+        set_preprocessing(loaded, config.preprocess, None)
 
 
-def _describe_text(subject: Subject, config: Config, source: Source | None) -> None:
-    settings: Any = subject.module.config
-    intake = subject.intake = Intake("text")
-    set_preprocessing(subject, config.preprocess, None)
+def _describe_text(loaded: LoadedModel, config: Config, source: Source | None) -> None:
+    settings: Any = loaded.module.config
+    input_spec = loaded.input_spec = InputSpec("text")
+    set_preprocessing(loaded, config.preprocess, None)
     if not config.preprocess.factory:
-        intake.tokenizer = _companion(source, _load_tokenizer)
-        subject.provenance["preprocessing"] = {"tokenizer": intake.tokenizer and type(intake.tokenizer).__name__}
+        input_spec.tokenizer = _companion(source, _load_tokenizer)
+        loaded.provenance["preprocessing"] = {"tokenizer": input_spec.tokenizer and type(input_spec.tokenizer).__name__}
     limits = [getattr(settings, "max_position_embeddings", None)]
-    if (tokenizer := intake.tokenizer) is not None:
+    if (tokenizer := input_spec.tokenizer) is not None:
         limits.append(tokenizer.model_max_length if limits[0] else None)  # RoBERTa keeps two positions for itself
-        subject.has_class_token = tokenizer("a")["input_ids"][0] == tokenizer.cls_token_id
-    intake.max_tokens = min((limit for limit in limits if limit and limit > 0), default=None)
+        loaded.has_class_token = tokenizer("a")["input_ids"][0] == tokenizer.cls_token_id
+    input_spec.max_tokens = min((limit for limit in limits if limit and limit > 0), default=None)
     start = getattr(settings, "decoder_start_token_id", None)
-    if settings.is_encoder_decoder and start is not None and "Classification" not in type(subject.module).__name__:
-        intake.text_constants = {"decoder_input_ids": torch.tensor([start])}
+    if settings.is_encoder_decoder and start is not None and "Classification" not in type(loaded.module).__name__:
+        input_spec.text_constants = {"decoder_input_ids": torch.tensor([start])}
 
     def synthesize(generator: torch.Generator) -> dict[str, torch.Tensor]:
         length = int(torch.randint(4, 13, (), generator=generator))
         ids = torch.randint(settings.get_text_config().vocab_size, (length,), generator=generator)
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **intake.text_constants}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **input_spec.text_constants}
 
-    intake.synthesize = synthesize
+    input_spec.synthesize = synthesize
 
 
 def _load_tokenizer(name: str, **options: Any) -> Any:
@@ -86,25 +86,25 @@ def _companion(source: Source | None, loader: Callable[..., Any]) -> Any:
         return None
 
 
-def _describe_vision(subject: Subject, config: Config, source: Source | None) -> None:
-    subject.has_class_token = declared_class_token(subject.module, default=False)
-    intake = subject.intake = Intake("pictures")
+def _describe_vision(loaded: LoadedModel, config: Config, source: Source | None) -> None:
+    loaded.has_class_token = declared_class_token(loaded.module, default=False)
+    input_spec = loaded.input_spec = InputSpec("pictures")
     processor = (
         None if config.preprocess.factory else _companion(source, transformers.AutoImageProcessor.from_pretrained)
     )
-    side = getattr(subject.module.config, "image_size", None) or 224
+    side = getattr(loaded.module.config, "image_size", None) or 224
     set_preprocessing(
-        subject, config.preprocess, _recipe(processor) if processor else Recipe().cropped_to(as_pair(side))
+        loaded, config.preprocess, _recipe(processor) if processor else Recipe().cropped_to(as_pair(side))
     )
     if processor is None and not config.preprocess.factory:
-        intake.notice = (
-            f"{subject.name} has no image processor, so it gets ImageNet's usual preprocessing where you set none."
+        input_spec.notice = (
+            f"{loaded.name} has no image processor, so it gets ImageNet's usual preprocessing where you set none."
         )
     elif processor is not None and not recipe_keys(config.preprocess):
-        intake.transform = lambda image: {
+        input_spec.transform = lambda image: {
             name: value[0] for name, value in processor(images=image, return_tensors="pt").items()
         }
-        subject.provenance["preprocessing"] = json.loads(processor.to_json_string())
+        loaded.provenance["preprocessing"] = json.loads(processor.to_json_string())
 
 
 def _recipe(processor: Any) -> Recipe:

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from hookrun.common.messages import log
+from hookrun.common.schema import PreprocessConfig
+from hookrun.common.usercode import blame, load_function
 from hookrun.errors import BadInput
-from hookrun.messages import log
-from hookrun.schema import PreprocessConfig
-from hookrun.subject import MAX_PIXELS, Subject
-from hookrun.usercode import blame, load_function
+from hookrun.models.loaded import MAX_PIXELS, LoadedModel
 
 Pair = tuple[int, int]  # height, width
 
@@ -102,26 +102,26 @@ def recipe_keys(keys: PreprocessConfig) -> list[str]:
     return [f"preprocess.{key}" for key, value in vars(keys).items() if value is not None and key != "factory"]
 
 
-def set_preprocessing(subject: Subject, keys: PreprocessConfig, own: Recipe | None) -> None:
-    """Give `subject` the user's transform, or else its `own` recipe (None if it takes no pictures) as overridden."""
+def set_preprocessing(loaded: LoadedModel, keys: PreprocessConfig, own: Recipe | None) -> None:
+    """Give `loaded` the user's transform, or else its `own` recipe (None if it takes no pictures) as overridden."""
     changed = recipe_keys(keys)
     if changed and keys.factory:
         raise BadInput(f"preprocess.factory replaces all preprocessing, so {changed[0]} has no effect. Remove one.")
     if changed and own is None:
-        raise BadInput(f"{changed[0]} is for pictures, which {subject.name} does not take. Remove it.")
+        raise BadInput(f"{changed[0]} is for pictures, which {loaded.name} does not take. Remove it.")
     if own is not None:
         recipe = own.overridden(keys)
         shape = (len(recipe.mean), *(recipe.size or as_pair(recipe.resize or 224)))
-        subject.intake.transform, subject.picture = recipe, recipe.to_picture
-        subject.intake.synthesize = lambda generator: torch.randn(shape, generator=generator)
-        subject.provenance["preprocessing"] = {
+        loaded.input_spec.transform, loaded.picture = recipe, recipe.to_picture
+        loaded.input_spec.synthesize = lambda generator: torch.randn(shape, generator=generator)
+        loaded.provenance["preprocessing"] = {
             key: value for key, value in asdict(recipe).items() if key != "crop_fraction"
         }
     if keys.factory:
-        _use_factory(subject, keys.factory)
+        _use_factory(loaded, keys.factory)
 
 
-def _use_factory(subject: Subject, spec: str) -> None:
+def _use_factory(loaded: LoadedModel, spec: str) -> None:
     made: Callable[..., Any] = load_function(spec, "preprocess.factory")
     try:
         inspect.signature(made).bind()
@@ -132,12 +132,12 @@ def _use_factory(subject: Subject, spec: str) -> None:
             made = made()
     if not callable(made):
         raise BadInput(f"preprocess.factory={spec} returned {type(made).__name__}, not a transform or a tokenizer.")
-    subject.provenance["preprocessing"] = {"factory": spec}
+    loaded.provenance["preprocessing"] = {"factory": spec}
     if hasattr(made, "convert_ids_to_tokens"):
-        subject.intake.takes, subject.intake.tokenizer = "text", made
+        loaded.input_spec.takes, loaded.input_spec.tokenizer = "text", made
         return
-    subject.intake.transform, subject.intake.transform_is_users = made, True
-    subject.intake.tokenizer, subject.intake.notice, subject.picture = None, "", _stretch
+    loaded.input_spec.transform, loaded.input_spec.transform_is_users = made, True
+    loaded.input_spec.tokenizer, loaded.input_spec.notice, loaded.picture = None, "", _stretch
 
 
 def as_pair(sides: Any) -> Pair:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hookrun.messages import RunLabels
+from hookrun.common.messages import RunLabels
 from hookrun.report.reading import MAX_ROW_BYTES, depth, meanings, row_bytes
 from hookrun.store import RunResults
 

@@ -12,12 +12,12 @@ import jinja2
 from markupsafe import Markup
 
 import hookrun
+from hookrun.common.messages import RunLabels, count, some
 from hookrun.errors import BadInput, RunFailed
-from hookrun.messages import RunLabels, count, some
 from hookrun.report.depth import sizes_by_depth
 from hookrun.report.figures import facts, metric_table
 from hookrun.report.gallery import sample_count
-from hookrun.report.summary import by_cause, outcome, untrained_models
+from hookrun.report.summary import by_cause, untrained_models
 from hookrun.report.text import printable_lines
 from hookrun.report.viewer import viewer_data
 from hookrun.store import Results
@@ -57,7 +57,7 @@ def render_page(results: Results) -> str:
     assets = resources.files("hookrun.report") / "assets"
     script = (assets / "page.js").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(counted=count, some=some, outcome=outcome)
+    environment.filters.update(counted=count, some=some)
     environment.globals["facts"] = facts
     models = [model if isinstance(model := run.provenance.get("model"), dict) else {} for run in runs]
     series, layers_left_out = sizes_by_depth(runs)
@@ -74,8 +74,8 @@ def render_page(results: Results) -> str:
         labels=labels,
         shared=label.shared,
         samples={run.index: sample_count(run) for run in runs},
-        outcomes=Counter(map(outcome, results.rows)),
-        outcomes_by_run={run.index: Counter(map(outcome, run.rows)) for run in runs},
+        outcomes=Counter(row.outcome for row in results.rows),
+        outcomes_by_run={run.index: Counter(row.outcome for row in run.rows) for run in runs},
         groups=by_cause(results.rows),
         viewer=viewer_data(runs, labels),
         series=series,

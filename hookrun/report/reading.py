@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
+from hookrun.common.verdicts import module_name
 from hookrun.store import Array, RunResults
-from hookrun.verdicts import module_name
 
 MAX_ROW_BYTES = 256 << 20
 

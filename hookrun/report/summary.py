@@ -3,23 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from hookrun.common.verdicts import ReportRow
 from hookrun.store import RunResults
-from hookrun.verdicts import Row
 
 OUTCOMES = ("skipped", "partial", "warning", "repaired", "fired")
-
-# The causes after which a tensor is right. Any other cause on a row that fired is something to beware of.
-_REPAIRS = {
-    *("fused_attention", "direct_forward", "weights_used_directly", "replaced", "compiled", "overwritten", "reused"),
-    *("returns_input", "nested_tensor", "batch_axis", "no_batch_axis", "ragged", "checkpointed"),
-    *("module_hook_fails", "frozen", "backward_fails"),
-}
-
-
-def outcome(row: Row) -> str:
-    if row.status != "fired" or not row.cause:
-        return row.status
-    return "repaired" if _REPAIRS.issuperset(row.cause.split(",")) else "warning"
 
 
 @dataclass
@@ -28,22 +15,22 @@ class Group:
 
     outcome: str
     cause: str
-    rows: list[Row] = field(default_factory=list)
+    rows: list[ReportRow] = field(default_factory=list)
 
     @property
-    def fixes(self) -> dict[str, list[Row]]:
-        fixes: dict[str, list[Row]] = {}
+    def fixes(self) -> dict[str, list[ReportRow]]:
+        fixes: dict[str, list[ReportRow]] = {}
         for row in self.rows:
             if row.fix:
                 fixes.setdefault(row.fix, []).append(row)
         return fixes
 
 
-def by_cause(rows: Iterable[Row]) -> list[Group]:
+def by_cause(rows: Iterable[ReportRow]) -> list[Group]:
     """The gravest outcomes first, and among them the commonest causes."""
     groups: dict[tuple[str, str], Group] = {}
     for row in rows:
-        key = (outcome(row), row.cause)
+        key = (row.outcome, row.cause)
         groups.setdefault(key, Group(*key)).rows.append(row)
     rank = {name: place for place, name in enumerate(OUTCOMES)}
     return sorted(groups.values(), key=lambda group: (rank.get(group.outcome, -1), -len(group.rows)))

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from hookrun.messages import RunLabels, count, some
-from hookrun.report.summary import Group, by_cause, outcome, untrained_models
+from hookrun.common.messages import RunLabels, count, some
+from hookrun.common.verdicts import ReportRow
+from hookrun.report.summary import Group, by_cause, untrained_models
 from hookrun.report.text import printable, table, wrap
 from hookrun.store import Array, Results, RunResults
-from hookrun.verdicts import Row
 
 MOST_ROWS = 40
 _MOST_RUNS = 12
@@ -60,8 +60,8 @@ def _causes(cause: str) -> str:
     return cause.replace(",", ", ")
 
 
-def _totals(rows: Sequence[Row]) -> str:
-    statuses, outcomes = Counter(row.status for row in rows), Counter(map(outcome, rows))
+def _totals(rows: Sequence[ReportRow]) -> str:
+    statuses, outcomes = Counter(row.status for row in rows), Counter(row.outcome for row in rows)
     notes = [f"{outcomes[name]:,} {words}" for name, words in _FIRED_NOTES.items() if outcomes[name]]
     parts = [f"{statuses['fired']:,} fired" + (f" ({', '.join(notes)})" if notes else "")]
     parts += [f"{statuses['partial']:,} partial"] * bool(statuses["partial"])
@@ -126,7 +126,7 @@ def layers_lines(layers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     cells = ((layer["layer"], layer["type"], shape(layer), verdict(layer)) for layer in layers)
     yield from table(("layer", "type", "output", "plain hook"), cells)
     rows = [
-        Row(0, layer["layer"], "output", layer["status"], layer["cause"], 0, 0, 0, layer["detail"], layer["fix"])
+        ReportRow(0, layer["layer"], "output", layer["status"], layer["cause"], 0, 0, 0, layer["detail"], layer["fix"])
         for layer in layers
     ]
     # An output that the target does not use loses nothing but a gradient of zero.

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from hookrun import trees
-from hookrun.batch import Arguments, Sample
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.recorder import Wanted
+from hookrun.common.schema import Config
+from hookrun.common.usercode import load_function
 from hookrun.data import Samples, load_samples, open_samples
 from hookrun.diagnosis import Diagnosis, DryRuns, Question, diagnose
 from hookrun.diagnosis.dry import ModelRaised
@@ -20,10 +21,9 @@ from hookrun.models import build_model
 from hookrun.runner import machine
 from hookrun.runner.engine import Engine
 from hookrun.runner.placement import Placement, is_out_of_memory
-from hookrun.schema import Config
-from hookrun.sites import Layers
-from hookrun.targets import BadLabel, Target
-from hookrun.usercode import load_function
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors.targets import BadLabel, Target
 
 _READABLE_TO_TRY, _SEARCH = 6, 1000
 _MISMATCH = re.compile("shape|size|dim|channel|dtype|type|expected|argument|index out of range|match", re.IGNORECASE)
@@ -45,11 +45,11 @@ class Bench:
         self.target: Target = config.target if supplied.target is None else supplied.target
         if isinstance(self.target, str) and ":" in self.target:
             self.target = load_function(self.target, "target")
-        self.subject = build_model(config, supplied.model)
+        self.loaded = build_model(config, supplied.model)
         machine.imports_are_done()
-        self.layers = Layers(self.subject.module)
-        self.model_bytes = sum(p.nbytes for p in self.subject.module.parameters() if not nn.parameter.is_lazy(p))
-        self.samples = open_samples(config, self.subject, supplied.dataset)
+        self.layers = Layers(self.loaded.module)
+        self.model_bytes = sum(p.nbytes for p in self.loaded.module.parameters() if not nn.parameter.is_lazy(p))
+        self.samples = open_samples(config, self.loaded, supplied.dataset)
         examples, placement = _load_examples(self.samples), self.placement
         self.dry = DryRuns(self.layers, examples, placement.place, placement.device, config.seed, placement.rounding)
 
@@ -68,7 +68,7 @@ class Bench:
 
     def diagnose(self, wanted: Wanted, **modes: Any) -> Diagnosis:
         config = self.config
-        question = Question(wanted, replace(config.modes, **modes), self.target, self.subject.has_logits, config.axes)
+        question = Question(wanted, replace(config.modes, **modes), self.target, self.loaded.has_logits, config.axes)
         return diagnose(self.dry, question)
 
     @contextmanager

@@ -7,18 +7,18 @@ from functools import cache
 import torch
 
 from hookrun.attribution.methods import find_method
-from hookrun.axes import POSITIONS, Rows
 from hookrun.capturing.repairs import Repairs
+from hookrun.common.messages import log
+from hookrun.common.patterns import ROOT
+from hookrun.common.records import Key
+from hookrun.common.schema import Run
 from hookrun.diagnosis.dry import ModelRaised
 from hookrun.diagnosis.watch import watch
 from hookrun.errors import BadInput
-from hookrun.messages import log
-from hookrun.patterns import ROOT
-from hookrun.records import Key
 from hookrun.runner.bench import Bench
 from hookrun.runner.requests import Request
 from hookrun.runner.tuning import plain_example
-from hookrun.schema import Run
+from hookrun.tensors.axes import POSITIONS, SampleTensor
 
 _LAST_FEW = 40  # the answer is nearly always among the last layers to run, and the rest cost time to examine
 
@@ -68,14 +68,14 @@ def last_layer_reaching_target(bench: Bench) -> str:
     return next((key.layer for key in reversed(spread or keys)), ROOT)
 
 
-def _in_main_stream(reaching: list[Key], spread: list[Key], rows: dict[Key, Rows]) -> Key:
+def _in_main_stream(reaching: list[Key], spread: list[Key], rows: dict[Key, SampleTensor]) -> Key:
     """Prefers the shape that the model carries on with, to that of an inner step such as `qkv`."""
     later = Counter(rows[key].tensor.shape for key in spread[spread.index(reaching[-1]) + 1 :])
     usual = [key for key in reaching if later and rows[key].tensor.shape == later.most_common(1)[0][0]]
     return (usual or reaching)[-1]
 
 
-def _per_position(rows: Rows) -> torch.Tensor:
+def _per_position(rows: SampleTensor) -> torch.Tensor:
     """The first sample's largest magnitude at each position, prefix tokens aside."""
     dims = rows.axes.index(*POSITIONS)
     if not dims or not rows.tensor.is_floating_point():

@@ -8,22 +8,23 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hookrun.axes import Layout, Rows
-from hookrun.batch import Batch, Sample, collate
+from hookrun.capturing.layers import Layers
 from hookrun.capturing.modes import SeeThroughMode
 from hookrun.capturing.probes import Value
 from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.rewrites import Rewrites
+from hookrun.common.causes import Finding
+from hookrun.common.messages import log
+from hookrun.common.records import GRADIENT_KINDS, Findings, Key
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.dry import difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
-from hookrun.messages import log
-from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
 from hookrun.runner.float16 import RangeGuard
 from hookrun.runner.placement import Placement, is_out_of_memory
-from hookrun.seeding import sample_seed, seeded
-from hookrun.sites import Layers
+from hookrun.tensors.axes import Layout, SampleTensor
+from hookrun.tensors.batch import Batch, Sample, collate
+from hookrun.tensors.seeding import sample_seed, seeded
 
 _MISPLACED = Finding(
     "batch_axis", "In a later batch its rows did not follow their samples, which were then run one at a time."
@@ -33,7 +34,7 @@ _MISPLACED = Finding(
 @dataclass
 class Outcome:
     batch: Batch
-    rows: dict[Key, Rows]
+    rows: dict[Key, SampleTensor]
     scores: Tensor | None  # (sample, class)
     target: Tensor | None
     findings: Findings = field(default_factory=dict)
@@ -167,7 +168,7 @@ class Engine:
     def _is_like_examples(self, batch: Batch) -> bool:
         return [tensor.shape[1:] for tensor in batch.inputs] == self.diagnosis.input_shapes
 
-    def _split(self, values: dict[Key, Value], batch: Batch, same_input: bool) -> dict[Key, Rows]:
+    def _split(self, values: dict[Key, Value], batch: Batch, same_input: bool) -> dict[Key, SampleTensor]:
         count, can_go_alone = len(batch), len(batch) > 1 and self.diagnosis.runs_alone
         if can_go_alone and values.keys() != self._expected:
             raise _Unforeseen

@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from hookrun.messages import log
-from hookrun.records import GRADIENT_KINDS, Key
+from hookrun.common.messages import log
+from hookrun.common.records import GRADIENT_KINDS, Key
 
 T = TypeVar("T")
 

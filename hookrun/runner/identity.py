@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from hookrun.common.records import NO_LABEL, Identity, storable
 from hookrun.data import Samples
-from hookrun.records import NO_LABEL, Identity, storable
 from hookrun.store import RunResults
 
 _ROWS_AT_ONCE = 4096

@@ -14,9 +14,9 @@ from typing import TypeVar
 
 import torch
 
+from hookrun.capturing.layers import Layers
 from hookrun.runner.engine import Engine
-from hookrun.seeding import seeded
-from hookrun.sites import Layers
+from hookrun.tensors.seeding import seeded
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -7,11 +7,12 @@ from hookrun.attribution.cams import has_map_positions
 from hookrun.attribution.methods import METHODS, Method
 from hookrun.attribution.metrics import CURVES
 from hookrun.capturing.recorder import Wanted
+from hookrun.common.causes import Finding
+from hookrun.common.messages import log
+from hookrun.common.patterns import ROOT
+from hookrun.common.records import Findings, Key, gradient_key
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
-from hookrun.messages import log
-from hookrun.patterns import ROOT
-from hookrun.records import Finding, Findings, Key, gradient_key
 from hookrun.runner.bench import Bench
 from hookrun.runner.requests import Request
 from hookrun.runner.scene import token_embedding
@@ -73,7 +74,7 @@ def plan_maps(asked: Asked, diagnosis: Diagnosis, bench: Bench) -> MapPlan:
         diagnosis.stop_after = None  # they follow the predicted class
     if fit.input and fit.input.path and any(method.reads == "input" for method in asked):
         log.info("The model has several inputs. The maps are of the first that holds floats: %s.", fit.input.path[1:])
-    plan = MapPlan({}, {}, fit.input, diagnosis.picture is None and not bench.subject.has_class_token)
+    plan = MapPlan({}, {}, fit.input, diagnosis.picture is None and not bench.loaded.has_class_token)
     for method, layers in asked.items():
         for key, choices in fit.choices(method, layers).items():
             judged = [(sources, fit.inherited(method, sources[0])) for sources in choices]
@@ -143,7 +144,7 @@ class _Fit:
             return "the model computes no attention"
         if len(sizes) > 1 or any("window" in layout.axes.names for layout in layouts):
             return "its attention is not over the same tokens in every layer"
-        if self._diagnosis.picture and (not layouts[0].axes.prefix or self._bench.subject.has_class_token is False):
+        if self._diagnosis.picture and (not layouts[0].axes.prefix or self._bench.loaded.has_class_token is False):
             return "the model has no class token"
         return None
 

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hookrun.axes import Rows
-from hookrun.batch import Batch
-from hookrun.records import NO_LABEL, Chunk, Column, Finding, Key
-from hookrun.reductions import REDUCED_KINDS, reduce_rows
+from hookrun.common.causes import Finding
+from hookrun.common.records import NO_LABEL, Chunk, Column, Key
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Outcome
 from hookrun.runner.requests import Form, Request
+from hookrun.tensors.axes import SampleTensor
+from hookrun.tensors.batch import Batch
+from hookrun.tensors.reductions import REDUCED_KINDS, reduce_rows
 
 PREVIEWS, _PREVIEW_SIDE = 16, 224
 _OUT_OF_RANGE = Finding(
@@ -24,7 +25,7 @@ _OUT_OF_RANGE = Finding(
 
 
 class _Pending(NamedTuple):
-    rows: Rows
+    rows: SampleTensor
     attrs: dict[str, Any]
     spoilt: Tensor | None = None  # whether the cast to float16 lost the values
     exact: Tensor | None = None  # to be stored instead, if so
@@ -35,8 +36,8 @@ class Packer:
 
     def __init__(self, requests: Sequence[Request], bench: Bench, classes: int | None) -> None:
         self._requests, self.placement = requests, bench.placement
-        self._picture, self._has_labels = bench.subject.picture, bench.samples.labels is not None
-        tokenizer = bench.subject.intake.tokenizer
+        self._picture, self._has_labels = bench.loaded.picture, bench.samples.labels is not None
+        tokenizer = bench.loaded.input_spec.tokenizer
         predicts_tokens = classes and classes >= getattr(tokenizer, "vocab_size", math.inf)
         self._tokenizer = tokenizer if predicts_tokens else None
         self._methods = {method.stored_name for request in requests for method in request.methods}
@@ -52,7 +53,8 @@ class Packer:
         """Reduces and casts on the device, and starts the copy. The function returned waits for it."""
         batch = outcome.batch
         pending = {
-            key: _Pending(Rows.plain(tensor, *names), {}) for key, (tensor, names) in self._extras(outcome).items()
+            key: _Pending(SampleTensor.plain(tensor, *names), {})
+            for key, (tensor, names) in self._extras(outcome).items()
         }
         for key, rows in outcome.rows.items():
             for form in self.forms(key):
@@ -83,7 +85,7 @@ class Packer:
     def is_map(self, key: Key) -> bool:
         return key.kind in self._methods and key.group != "metrics"
 
-    def _attrs(self, key: Key, rows: Rows, batch: Batch) -> dict[str, Any]:
+    def _attrs(self, key: Key, rows: SampleTensor, batch: Batch) -> dict[str, Any]:
         attrs: dict[str, Any] = {"grid": rows.axes.grid, "prefix_tokens": rows.axes.prefix} if rows.axes.grid else {}
         if self.is_map(key) and (size := batch.samples[0].picture_size()):
             attrs["input_size"] = size
@@ -124,11 +126,11 @@ class Packer:
         return {Key("", 0, name, "samples"): column for name, column in columns.items()}
 
 
-def _cast(rows: Rows, dtype: str, attrs: dict[str, Any]) -> _Pending:
+def _cast(rows: SampleTensor, dtype: str, attrs: dict[str, Any]) -> _Pending:
     exact = rows.tensor
     if not exact.is_floating_point():
         return _Pending(rows, attrs)
-    stored = Rows(
+    stored = SampleTensor(
         (exact.cpu() if dtype == "float64" and exact.is_mps else exact).to(getattr(torch, dtype)), rows.axes, rows.sizes
     )
     if dtype != "float16":

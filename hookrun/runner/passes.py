@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from hookrun.batch import Sample
 from hookrun.capturing.recorder import Wanted
+from hookrun.common.records import Chunk, Findings, Key, PassRecord, RunRecord
+from hookrun.common.schema import Run
 from hookrun.data import load_samples
 from hookrun.errors import RunFailed, UnreadableSample
-from hookrun.records import Chunk, Findings, Key, PassRecord, RunRecord
 from hookrun.runner import tuning
 from hookrun.runner.bench import Bench, Supplied
 from hookrun.runner.choosing import last_layer_reaching_target, make_requests
@@ -23,7 +23,7 @@ from hookrun.runner.packing import Packer, map_fault
 from hookrun.runner.provenance import digests, provenance, sketch, weights_digest
 from hookrun.runner.requests import Request
 from hookrun.runner.vetting import vet
-from hookrun.schema import Run
+from hookrun.tensors.batch import Sample
 
 
 class Pass:
@@ -51,7 +51,7 @@ class Pass:
             self._run_records(requests, bench, tuned),
             len(self.samples),
             self.samples.class_names,
-            bench.subject.output_names,
+            bench.loaded.output_names,
             {key: found for key, found in findings.items() if self._packer.forms(key)},
             row_bytes,
         )

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from hookrun.batch import Batch
 from hookrun.capturing.state import preserved
+from hookrun.common.schema import Config
 from hookrun.errors import BadInput
 from hookrun.runner import machine
-from hookrun.schema import Config
+from hookrun.tensors.batch import Batch
 
 
 class Placement:

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import hookrun
-from hookrun.records import GRADIENT_KINDS
+from hookrun.common.records import GRADIENT_KINDS
+from hookrun.common.usercode import source_digest
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Outcome
-from hookrun.usercode import source_digest
 
 _LIBRARIES = {"torch": "torch", "torchvision": "torchvision", "timm": "timm", "transformers": "transformers"}
 _LIBRARIES |= {"captum": "captum", "numpy": "numpy", "PIL": "pillow", "h5py": "h5py"}
@@ -44,7 +44,7 @@ def digests(bench: Bench) -> dict[str, Any]:
     return {
         "weights": weights_digest(bench.layers.model),
         "target": source_digest(target) if ":" in target else None,
-        "code": [bench.subject.provenance.get(f"{key}_sha256") for key in ("factory", "preprocess_factory")],
+        "code": [bench.loaded.provenance.get(f"{key}_sha256") for key in ("factory", "preprocess_factory")],
     }
 
 
@@ -73,7 +73,7 @@ def provenance(bench: Bench) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "precision": config.precision,
         "seed": config.seed,
-        "weights": bench.subject.weights,
-        "model": bench.subject.provenance,
+        "weights": bench.loaded.weights,
+        "model": bench.loaded.provenance,
         "data": bench.samples.provenance,
     }

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hookrun.attribution.methods import Method
-from hookrun.records import Key, RunRecord
-from hookrun.schema import Config, Run
+from hookrun.common.records import Key, RunRecord
+from hookrun.common.schema import Config, Run
 
 # Runs that differ only in these see the same forward and backward pass.
 _PER_RUN = ("layers", "hook", "reduce", "dtype", "compression", "attribution", "strict")

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookrun.batch import Batch
 from hookrun.capturing.recorder import Recorder
 from hookrun.capturing.state import preserved
 from hookrun.capturing.substitution import substituted
-from hookrun.patterns import ROOT
-from hookrun.records import Key
+from hookrun.common.patterns import ROOT
+from hookrun.common.records import Key
 from hookrun.runner.engine import Engine, Outcome
-from hookrun.seeding import seeded
+from hookrun.tensors.batch import Batch
+from hookrun.tensors.seeding import seeded
 
 _GRADIENT = Key("", 0, "gradient")
 
 
 class ModelScene:
-    """See `attribution.inputs.Scene`. `source` is the model's first float input, or the embeddings of its tokens."""
+    """A `ModelFunction`. `source` is the model's first float input, or the embeddings of its tokens."""
 
     def __init__(self, engine: Engine, outcome: Outcome, source: Key, batch_size: int) -> None:
         self._engine, self._source, self._predicted = engine, source, outcome.predicted

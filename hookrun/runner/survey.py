@@ -3,11 +3,12 @@
 from typing import Any
 
 from hookrun.capturing.hooks import find_hooks
-from hookrun.patterns import ROOT
-from hookrun.records import Findings, value_key
+from hookrun.common.causes import Tally
+from hookrun.common.patterns import ROOT
+from hookrun.common.records import Findings, value_key
+from hookrun.common.schema import Run
+from hookrun.common.verdicts import report_rows
 from hookrun.runner.bench import Bench, Supplied
-from hookrun.schema import Run
-from hookrun.verdicts import Tally, report_rows
 
 _STATUSES = ("fired", "partial", "skipped")
 

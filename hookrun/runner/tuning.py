@@ -10,16 +10,16 @@ import torch
 from hookrun.attribution.methods import Method
 from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.rewrites import Rewrites
+from hookrun.common.messages import log
+from hookrun.common.records import GRADIENT_KINDS
+from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError
-from hookrun.messages import log
-from hookrun.records import GRADIENT_KINDS
 from hookrun.runner import machine
 from hookrun.runner.bench import Bench
 from hookrun.runner.engine import Engine, Outcome
 from hookrun.runner.mapping import draws_curves
-from hookrun.schema import Config
 
 _WORTH_REWRITING = 1 << 15  # bytes in a sample's largest tensor; below this the mode costs more than it saves
 _LARGEST_TO_COPY = 2 << 30  # bytes of weights
@@ -82,7 +82,7 @@ def _is_amd() -> bool:
 def suits_lanes(bench: Bench, diagnosis: Diagnosis, methods: Iterable[Method]) -> bool:
     """Only a library's model is known to keep no state outside its modules, which two threads would then share."""
     config = bench.config
-    from_library = bench.subject.provenance.get("source") in ("timm", "torchvision", "hf")
+    from_library = bench.loaded.provenance.get("source") in ("timm", "torchvision", "hf")
     borrowed_code = (
         config.model.trust_remote_code or bench.samples.runs_user_code or bool(installed_hooks(bench.layers))
     )

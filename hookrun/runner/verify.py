@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hookrun.common.messages import some
+from hookrun.common.records import Key, RunRecord
+from hookrun.common.schema import Run
+from hookrun.common.verdicts import site_name
 from hookrun.errors import BadInput
-from hookrun.messages import some
-from hookrun.records import Key, RunRecord
 from hookrun.runner.bench import Supplied
 from hookrun.runner.identity import changed_samples, stored_positions, stored_samples
 from hookrun.runner.passes import Pass
 from hookrun.runner.progress import progress_bar
 from hookrun.runner.provenance import versions
 from hookrun.runner.requests import group_runs
-from hookrun.schema import Run
 from hookrun.store import Array, NotStored, Results, RunResults, open_results
 from hookrun.store.disk import to_json
-from hookrun.verdicts import site_name
 
 _SAMPLED_ROWS = 8
 

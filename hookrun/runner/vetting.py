@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from hookrun.axes import Layout
+from hookrun.common.causes import Finding
+from hookrun.common.messages import log
+from hookrun.common.records import Findings
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
-from hookrun.messages import log
-from hookrun.records import Finding, Findings
-from hookrun.reductions import REDUCED_KINDS, objection
 from hookrun.runner.bench import Bench
 from hookrun.runner.requests import Request
-from hookrun.targets import BadLabel
+from hookrun.tensors.axes import Layout
+from hookrun.tensors.reductions import REDUCED_KINDS, objection
+from hookrun.tensors.targets import BadLabel
 
 _PADDING_COUNTED = Finding(
     "padding_counted",
@@ -39,7 +40,7 @@ def _check_reduction(request: Request, diagnosis: Diagnosis, bench: Bench) -> Fi
     for key, found in diagnosis.findings.items():
         if key.kind not in REDUCED_KINDS or not request.wants(key) or not (layout := diagnosis.layout(key)):
             continue
-        if reason := objection(how, layout.axes, bench.subject.has_class_token):
+        if reason := objection(how, layout.axes, bench.loaded.has_class_token):
             raise BadInput(
                 f"reduce={how} does not fit the {key.name} of {names[key.layer]}, "
                 f"whose shape is {_shape(layout)}: {reason}."

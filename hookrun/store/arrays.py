@@ -9,11 +9,11 @@ import h5py
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from hookrun.common.messages import did_you_mean
+from hookrun.common.records import SEQUENCE_AXES
+from hookrun.common.verdicts import ReportRow
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
-from hookrun.records import SEQUENCE_AXES
 from hookrun.store.source import Source, decoded
-from hookrun.verdicts import Row
 
 _SCALE_ATTRS = ("DIMENSION_LIST", "DIMENSION_LABELS")
 
@@ -153,7 +153,7 @@ class Array:
 class Tensors(Mapping[str, Array]):
     """The arrays of one group, by name or as attributes. Those in a group below it are named `group/name`."""
 
-    def __init__(self, source: Source, path: str, rows: Sequence[Row] = ()) -> None:
+    def __init__(self, source: Source, path: str, rows: Sequence[ReportRow] = ()) -> None:
         self._source, self._path, self._rows = source, path, rows
 
     def __repr__(self) -> str:

@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.records import SEQUENCE_AXES, Findings, Key
+from hookrun.common.causes import Tally
+from hookrun.common.records import SEQUENCE_AXES, Findings, Key
 from hookrun.store.segments import TEXT, Block, Segment, add_findings
 from hookrun.store.work import PassFolder
 from hookrun.store.writer import is_compressed
-from hookrun.verdicts import Tally
 
 _MASK = Key("", 0, "mask", "samples")
 _PADDING_BYTES = 16 << 20

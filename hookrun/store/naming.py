@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
-from hookrun.records import Key, RunRecord, value_kind
-from hookrun.schema import TENSORS
+from hookrun.common.records import Key, RunRecord, value_kind
+from hookrun.common.schema import TENSORS
+from hookrun.common.verdicts import ReportRow, count_calls, report_rows, site_name
 from hookrun.store.layout import ArrayLayout, PassLayout
-from hookrun.verdicts import Row, count_calls, report_rows, site_name
 
 
 class Part(NamedTuple):
@@ -32,7 +32,7 @@ class RunView:
             if key.variant and run.wants(key):
                 self._findings.setdefault(key._replace(variant=""), []).extend(found)
 
-    def report(self) -> list[Row]:
+    def report(self) -> list[ReportRow]:
         tallies = {key._replace(variant=""): self._layout.arrays[key].tally for key in self._stored}
         return report_rows(self._run.index, self._run.layers, self._findings, tallies, self._layout.rows)
 

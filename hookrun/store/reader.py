@@ -8,19 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from hookrun.common.messages import RunLabels, count, did_you_mean, log
+from hookrun.common.patterns import BY_TYPE, match_names, match_types
+from hookrun.common.verdicts import ReportRow, module_name
 from hookrun.errors import BadInput
-from hookrun.messages import RunLabels, count, did_you_mean, log
-from hookrun.patterns import BY_TYPE, match_names, match_types
 from hookrun.store.arrays import NotStored, Tensors
 from hookrun.store.checksums import damaged_rows
 from hookrun.store.source import Source
-from hookrun.verdicts import Row, module_name
 
 
 class RunResults:
     """One run of a results file. `run["layer4"].activation[:8]` reads eight samples."""
 
-    def __init__(self, source: Source, index: int, rows: list[Row]) -> None:
+    def __init__(self, source: Source, index: int, rows: list[ReportRow]) -> None:
         self.index, self.rows = index, rows
         self._source, self._path = source, f"runs/{index}"
         self.samples = Tensors(source, f"{self._path}/samples")
@@ -59,8 +59,8 @@ class RunResults:
         return {index: (name, reason) for index, name, reason in zip(*columns, strict=False)}
 
     @cached_property
-    def _rows_by_layer(self) -> dict[str, list[Row]]:
-        layers: dict[str, list[Row]] = {}
+    def _rows_by_layer(self) -> dict[str, list[ReportRow]]:
+        layers: dict[str, list[ReportRow]] = {}
         for row in self.rows:
             if row.layer:
                 layers.setdefault(row.layer, []).append(row)
@@ -118,9 +118,9 @@ class Results:
         self.path = path
         self._source = source = Source(path)
         with source.reading():
-            columns = [source.read(f"report/{name}") for name in Row._fields]
-            self.rows = [Row(*values) for values in zip(*columns, strict=True)]
-            by_run: dict[int, list[Row]] = {index: [] for index in sorted(map(int, source.get("runs")))}
+            columns = [source.read(f"report/{name}") for name in ReportRow._fields]
+            self.rows = [ReportRow(*values) for values in zip(*columns, strict=True)]
+            by_run: dict[int, list[ReportRow]] = {index: [] for index in sorted(map(int, source.get("runs")))}
             for row in self.rows:
                 by_run[row.run].append(row)
         self.runs = [RunResults(source, index, rows) for index, rows in by_run.items()]

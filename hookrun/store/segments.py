@@ -5,7 +5,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +13,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.records import Chunk, Column, Finding, Findings, Identity, Key
+from hookrun.common.causes import Finding
+from hookrun.common.records import Chunk, Column, Findings, Identity, Key
 from hookrun.store.disk import load_json, save_json, write_at
 
 TEXT = "|O"
@@ -89,7 +90,7 @@ class Segment:
         saved = {
             "indices": self.indices,
             "blocks": [(key, [vars(block) for block in found]) for key, found in self.blocks.items()],
-            "findings": list(self.findings.items()),
+            "findings": findings_to_json(self.findings),
             "unreadable": list(self.unreadable.items()),
         }
         save_json(self.path, saved, durable=False)
@@ -211,6 +212,10 @@ def pack(row: NDArray[Any]) -> bytes:
 
 def _unpack(packed: bytes, itemsize: int) -> bytes:
     return np.frombuffer(zlib.decompress(packed), np.uint8).reshape(itemsize, -1).T.tobytes()
+
+
+def findings_to_json(findings: Findings) -> list[Any]:
+    return [(key, [astuple(finding) for finding in found]) for key, found in findings.items()]
 
 
 def findings_from_json(saved: list[Any]) -> Findings:

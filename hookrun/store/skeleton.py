@@ -9,13 +9,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hookrun.records import Key, RunRecord, storable
+from hookrun.common.records import Key, RunRecord, storable
+from hookrun.common.verdicts import ReportRow
 from hookrun.store.disk import prove_room, to_json
 from hookrun.store.layout import PassLayout, stretches
 from hookrun.store.naming import Part, RunView, name_axes
 from hookrun.store.segments import DIGEST, GZIP_LEVEL, as_rows, pack
 from hookrun.store.source import FORMAT, FORMAT_VERSION
-from hookrun.verdicts import Row
 
 Offsets = dict[str, tuple[int | None, int | None]]  # by `str(Part)`: of its values, and of its checksums
 Tree = dict[str, Any]  # a group to be: datasets and further trees, by name
@@ -118,9 +118,9 @@ def _signature(tree: Tree) -> tuple[Any, ...]:
     return tuple((name, _signature(item) if isinstance(item, dict) else id(item)) for name, item in tree.items())
 
 
-def _report(maker: _Maker, rows: list[Row]) -> Tree:
+def _report(maker: _Maker, rows: list[ReportRow]) -> Tree:
     columns = {}
-    for name, kind in Row.__annotations__.items():
+    for name, kind in ReportRow.__annotations__.items():
         values = [getattr(row, name) for row in rows]
         columns[name] = np.array(values, np.int64) if kind is int else _strings(values)
     return maker.table("row", columns)

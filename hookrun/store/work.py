@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.records import Key, PassRecord, RunRecord
+from hookrun.common.records import Key, PassRecord, RunRecord
 from hookrun.store.disk import load_json, save_json, to_json
 from hookrun.store.locks import Locks
-from hookrun.store.segments import Segment, findings_from_json, samples_in
+from hookrun.store.segments import Segment, findings_from_json, findings_to_json, samples_in
 from hookrun.store.source import WORK_SUFFIX
 
 _WRITE_BACK_SECONDS = 120  # by then the kernel has put a file on the disk, and a power cut cannot harm it
@@ -30,7 +30,7 @@ class PassFolder:
         saved = {
             **vars(record),
             "runs": [vars(run) for run in record.runs],
-            "findings": list(record.findings.items()),
+            "findings": findings_to_json(record.findings),
             "row_bytes": list(record.row_bytes.items()),
         }
         self.path.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from hookrun.records import Chunk, Key, PassRecord
+from hookrun.common.records import Chunk, Key, PassRecord
 from hookrun.store.segments import OpenSegment
 
 COMMIT_SECONDS = 2.0  # about the most work that a kill loses

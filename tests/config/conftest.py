@@ -1,8 +1,8 @@
 import pytest
 
 from hookrun.config.composer import Composer
+from hookrun.config.grid import Grid
 from hookrun.config.sources import find_root_config
-from hookrun.sweep import Grid
 
 
 @pytest.fixture(autouse=True)

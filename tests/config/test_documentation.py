@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from hookrun.common.schema import Config
 from hookrun.config.sources import BUILT_IN
 from hookrun.config.validation import AXES, CHECKS, METHODS, METRICS
-from hookrun.schema import Config
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text("utf-8")
 

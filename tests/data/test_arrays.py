@@ -6,9 +6,9 @@ from intake import build, loaded, opened
 from safetensors.numpy import save_file
 from torch import nn
 
-from hookrun.batch import collate
 from hookrun.data.arrayfiles import read_arrays
 from hookrun.errors import BadInput
+from hookrun.tensors.batch import collate
 
 X = np.arange(24, dtype="float32").reshape(3, 4, 2)
 Y = np.array([2, 0, 1])

@@ -1,7 +1,7 @@
 import pytest
 
+from hookrun.common.textfiles import read_text
 from hookrun.errors import BadInput
-from hookrun.textfiles import read_text
 
 
 @pytest.mark.parametrize("text", ["a\n", "café – 5 €\nsecond\n", "Привет\nмир\n", "你好世界\n再见\n"])  # noqa: RUF001

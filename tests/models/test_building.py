@@ -10,9 +10,9 @@ import torchvision
 import yaml
 from intake import build
 
+from hookrun.common.schema import Config, ModelConfig
 from hookrun.errors import BadInput
 from hookrun.models import build_model
-from hookrun.schema import Config, ModelConfig
 
 
 def same_weights(one, other):

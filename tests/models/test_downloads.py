@@ -96,7 +96,7 @@ def test_hf_fetches_only_what_the_cache_lacks(hub, tmp_path):
     assert build("hf", "lab/vit").weights == "pretrained"
     hub.asked.clear()
     subject = build("hf", "lab/vit")
-    assert (subject.provenance["revision"], subject.intake.notice, hub.asked) == ("c" * 40, "", [])
+    assert (subject.provenance["revision"], subject.input_spec.notice, hub.asked) == ("c" * 40, "", [])
 
 
 @pytest.mark.parametrize(("silent", "reason"), [(False, "HTTP 404"), (True, "did not answer")])

@@ -6,8 +6,8 @@ import torch
 from intake import build, loaded, noise, opened
 from torchvision import transforms
 
-from hookrun.batch import collate
 from hookrun.errors import BadInput
+from hookrun.tensors.batch import collate
 
 transformers = pytest.importorskip("transformers")
 tiny_hf = pytest.importorskip("tiny_hf")
@@ -53,7 +53,7 @@ def test_half_precision_weights_are_loaded_as_float32(saved, tmp_path):
     transformers.GPT2LMHeadModel.from_pretrained(saved["gpt2"]).half().save_pretrained(tmp_path)
     subject = build("hf", tmp_path)
     assert subject.module.dtype == torch.float32
-    assert subject.intake.tokenizer is None  # none was saved, and an empty one would be silently wrong
+    assert subject.input_spec.tokenizer is None  # none was saved, and an empty one would be silently wrong
 
 
 def test_kwargs_override_the_config(saved):
@@ -87,9 +87,11 @@ def test_remote_code_runs_only_when_asked(saved, tmp_path, monkeypatch):
 def test_pictures_get_the_processor_or_the_overrides(saved):
     picture = noise(70, 45)
     theirs = transformers.AutoImageProcessor.from_pretrained(saved["dinov2"])(picture, return_tensors="pt")
-    assert torch.equal(build("hf", saved["dinov2"]).intake.transform(picture)["pixel_values"], theirs.pixel_values[0])
+    assert torch.equal(
+        build("hf", saved["dinov2"]).input_spec.transform(picture)["pixel_values"], theirs.pixel_values[0]
+    )
     steps = [transforms.Resize(40), transforms.CenterCrop(32), transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
-    ours = build("hf", saved["vit"], preprocess={"resize": 40}).intake.transform
+    ours = build("hf", saved["vit"], preprocess={"resize": 40}).input_spec.transform
     assert torch.equal(ours(picture), transforms.Compose(steps)(picture))
 
 

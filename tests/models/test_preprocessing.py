@@ -5,11 +5,11 @@ import torchvision
 from intake import build, noise
 from torchvision import transforms
 
+from hookrun.common.schema import Config, PreprocessConfig
 from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput
 from hookrun.models import build_model
 from hookrun.models.preprocessing import Recipe
-from hookrun.schema import Config, PreprocessConfig
 
 PICTURES = [noise(*size) for size in [(301, 200), (97, 333), (256, 256), (224, 229), (500, 375), (1, 1)]]
 
@@ -31,14 +31,14 @@ def same_pixels(ours, theirs):
 def test_a_timm_model_gets_the_pixels_of_timm(changes):
     module = timm.create_model("test_resnet", pretrained_cfg_overlay=changes)
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
-    assert same_pixels(build_model(Config(), module).intake.transform, theirs)
+    assert same_pixels(build_model(Config(), module).input_spec.transform, theirs)
 
 
 @pytest.mark.parametrize("name", ["squeezenet1_1", "lraspp_mobilenet_v3_large", "ssdlite320_mobilenet_v3_large"])
 def test_a_torchvision_model_gets_its_published_pixels_and_downloads_nothing(name, monkeypatch):
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: pytest.fail("a download"))
     subject = build("torchvision", name, pretrained=False)
-    assert same_pixels(subject.intake.transform, torchvision.models.get_model_weights(name).DEFAULT.transforms())
+    assert same_pixels(subject.input_spec.transform, torchvision.models.get_model_weights(name).DEFAULT.transforms())
     assert subject.has_logits == ("ssd" not in name)
 
 
@@ -77,12 +77,12 @@ def test_a_model_of_one_channel_gets_grey_pictures():
     config = Config(preprocess=PreprocessConfig(size=28, resize=28, mean=0.13, std=0.3))
     steps = [transforms.Grayscale(), transforms.Resize(28), transforms.CenterCrop(28), transforms.ToTensor()]
     theirs = transforms.Compose([*steps, transforms.Normalize(0.13, 0.3)])
-    assert same_pixels(build_model(config, torch.nn.Conv2d(1, 2, 3)).intake.transform, theirs)
+    assert same_pixels(build_model(config, torch.nn.Conv2d(1, 2, 3)).input_spec.transform, theirs)
 
 
 def test_the_crop_follows_a_size_given_to_the_constructor():
     subject = build("timm", "test_vit", pretrained=False, kwargs={"img_size": 64, "in_chans": 1})
-    pixels = subject.intake.transform(PICTURES[0])
+    pixels = subject.input_spec.transform(PICTURES[0])
     assert pixels.shape == (1, 64, 64)
     assert subject.module(pixels[None]).shape == (1, 1000)
 
@@ -90,7 +90,7 @@ def test_the_crop_follows_a_size_given_to_the_constructor():
 @pytest.mark.parametrize("spec", ["torchvision.transforms:ToTensor", "torchvision.transforms.functional:to_tensor"])
 def test_a_factory_makes_the_transform_or_is_it(spec):
     subject = build_model(Config(preprocess=PreprocessConfig(factory=spec)), torch.nn.Identity())
-    assert same_pixels(subject.intake.transform, transforms.ToTensor())
+    assert same_pixels(subject.input_spec.transform, transforms.ToTensor())
 
 
 def test_the_picture_is_the_input_without_its_normalisation():

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from hookrun.common.usercode import load_function, source_digest
 from hookrun.errors import BadInput
-from hookrun.usercode import load_function, source_digest
 
 
 @pytest.fixture

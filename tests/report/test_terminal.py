@@ -1,9 +1,9 @@
 import sys
 from types import SimpleNamespace
 
+from hookrun.common.verdicts import ReportRow
 from hookrun.report.terminal import report_lines
 from hookrun.report.text import printable, table
-from hookrun.verdicts import Row
 
 FIX = "modes.force_grad=true 'layers=[" + ",".join(f"encoder.layers.{number}" for number in range(6)) + "]'"
 
@@ -14,7 +14,7 @@ def lines(rows, **options):
 
 
 def row(layer, status="fired", cause="", detail="", fix=""):
-    return Row(0, layer, "gradient", status, cause, 1, 8, 8, detail, fix)
+    return ReportRow(0, layer, "gradient", status, cause, 1, 8, 8, detail, fix)
 
 
 def test_only_a_fix_is_wider_than_80_columns_and_it_is_whole():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from store_helpers import chunk, pass_record, run_record, write_file
 
-from hookrun.records import Column, Key
+from hookrun.common.records import Column, Key
 from hookrun.store import NotStored, open_results
 
 TESTS = Path(__file__).parents[1]

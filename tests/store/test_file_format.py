@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from store_helpers import ACTIVATION, GRADIENT, chunk, pass_record, run_record, sample_key, write_file
 
-from hookrun.records import Chunk, Column, Finding, Key
+from hookrun.common.causes import Finding
+from hookrun.common.records import Chunk, Column, Key
 
 
 def report(file):
@@ -143,13 +144,13 @@ def test_bare_names_lead_to_the_same_first_path_or_nowhere(tmp_path, skipped):
 
 def test_the_report_holds_what_was_foreseen_and_what_was_seen(tmp_path):
     foreseen = {Key("fc", 0, "activation"): [Finding("never_called", "Never.", "layers=x", skips=True)]}
-    seen = {ACTIVATION: [Finding("overflow", "Kept as float32.")]}
+    seen = {ACTIVATION: [Finding("float16_range", "Kept as float32.")]}
     values = np.array([[1.0], [np.inf]])
     chunks = [chunk([0, 1], {ACTIVATION: values, GRADIENT: np.zeros((2, 1))}, findings=seen)]
     record = pass_record(2, [run_record(layers={"conv": "conv", "fc": "fc"})], foreseen)
     with h5py.File(write_file(tmp_path / "r.h5", record, chunks)) as file:
         assert [(row["layer"], row["status"], row["cause"]) for row in report(file)] == [
-            ("conv", "fired", "overflow,not_finite"),
+            ("conv", "fired", "float16_range,not_finite"),
             ("conv", "fired", "zero_gradient"),
             ("fc", "skipped", "never_called"),
         ]

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from store_helpers import ACTIVATION, GRADIENT, chunk, pass_record, run_record, sample_key, write_file
 
+from hookrun.common.causes import Finding
+from hookrun.common.records import Column, Key
 from hookrun.errors import BadInput
-from hookrun.records import Column, Finding, Key
 from hookrun.report.depth import sizes_by_depth
 from hookrun.store import NotStored, open_results
 

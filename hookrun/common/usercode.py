@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hookrun.common.messages import did_you_mean
+from hookrun.common.textfiles import existing_path
 from hookrun.errors import BadInput, HookrunError, explain
-from hookrun.messages import did_you_mean
-from hookrun.textfiles import existing_path
 
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}  # by content too, so a file edited in a notebook is read again
 

@@ -24,7 +24,7 @@ class Axes:
 
 
 @dataclass
-class Rows:
+class SampleTensor:
     """A tensor whose axis 0 is the sample."""
 
     tensor: Tensor
@@ -32,10 +32,10 @@ class Rows:
     sizes: Tensor | None = None  # (sample, axis): each row's real shape, where the tensor is padded
 
     @classmethod
-    def plain(cls, tensor: Tensor, *names: str) -> "Rows":
+    def plain(cls, tensor: Tensor, *names: str) -> "SampleTensor":
         return cls(tensor, Axes(names, positions_known=True))
 
-    def without_padding(self, mask: Tensor | None) -> "Rows":
+    def without_padding(self, mask: Tensor | None) -> "SampleTensor":
         """With zeros at the positions that `mask` leaves out."""
         tensor = self.tensor
         if mask is not None:
@@ -85,18 +85,18 @@ class Layout:
         mask: Tensor | None = None,
         sizes: Tensor | None = None,
         zoom: tuple[float, float] = (1, 1),
-    ) -> Rows:
+    ) -> SampleTensor:
         """`split`, with the axes' meanings and no padding. `zoom` is the picture's size over that in the dry runs."""
         tensor, axes = self.split(tensor, count), self.axes
         if axes.names == ("head", "query", "key") and tensor.ndim == 3:
             tensor, sizes = tensor[:, None], None
         if len(axes.names) != tensor.ndim - 1:
-            return Rows(tensor, Axes(("",) * (tensor.ndim - 1), positions_known=tensor.ndim <= 2), sizes)
+            return SampleTensor(tensor, Axes(("",) * (tensor.ndim - 1), positions_known=tensor.ndim <= 2), sizes)
         if axes.grid:
             grid = round(axes.grid[0] * zoom[0]), round(axes.grid[1] * zoom[1])
             patches = tensor.shape[axes.index("token", "query", "key")[-1]] - axes.prefix
             axes = replace(axes, grid=grid if grid[0] * grid[1] == patches else None)
-        return Rows(tensor, axes, sizes).without_padding(mask)
+        return SampleTensor(tensor, axes, sizes).without_padding(mask)
 
 
 def _zero_padding(tensor: Tensor, axis: int, mask: Tensor) -> Tensor:

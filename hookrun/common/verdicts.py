@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
-from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
+from hookrun.common.causes import CAUSES, Finding, Stored, Tally, causes_in
+from hookrun.common.records import GRADIENT_KINDS, Findings, Key
 
-_NOT_CALLED = {"fused_attention", "weights_used_directly", "container", "children_only"}
-_NOT_CALLED |= {"train_only", "never_called", "replaced", "torchscript"}
 _UNKNOWN = Finding(
     "unknown", "Nothing was recorded, and no known cause fits.", "Report this as a bug, with the model.", skips=True
 )
 
 
-class Row(NamedTuple):
+class ReportRow(NamedTuple):
+    """The verdict on one tensor of one run."""
+
     run: int
     layer: str
     tensor: str
@@ -38,17 +39,14 @@ class Row(NamedTuple):
 
     @property
     def fails_strict(self) -> bool:
-        return self.status == "skipped" and "unused_output" not in self.cause.split(",")
+        return self.status == "skipped" and not any(cause.passes_strict for cause in causes_in(self.cause))
 
-
-@dataclass
-class Tally:
-    """What the rows of one array were like over a whole pass."""
-
-    fired: int = 0
-    nonzero: bool = False
-    not_finite: int = 0  # the samples that hold an infinity or a NaN
-    ragged: bool = False
+    @property
+    def outcome(self) -> str:
+        """The status, or for a row that fired with a cause, `repaired` or `warning`."""
+        if self.status != "fired" or not self.cause:
+            return self.status
+        return "repaired" if all(cause.repaired for cause in causes_in(self.cause)) else "warning"
 
 
 def site_name(layer: str, call: int, calls: int) -> str:
@@ -71,7 +69,7 @@ def count_calls(keys: Iterable[Key]) -> dict[str, int]:
 
 def report_rows(
     run: int, layers: Mapping[str, str], findings: Findings, tallies: Mapping[Key, Tally], samples: int
-) -> list[Row]:
+) -> list[ReportRow]:
     """The rows of one run. `findings` and `tallies` hold its keys alone, with their variants cleared."""
     stored_kinds = {key._replace(name=key.kind) for key in tallies}
     keys = [*tallies, *(key for key in findings if key not in tallies and key not in stored_kinds)]
@@ -81,7 +79,7 @@ def report_rows(
     for key in sorted(keys, key=lambda key: (key.call, key.kind)):
         by_layer.setdefault(key.layer, []).append(key)
     called = {key.layer for key in tallies} | {
-        key.layer for key, found in findings.items() if not any(f.cause in _NOT_CALLED and f.skips for f in found)
+        key.layer for key, found in findings.items() if not any(map(_says_not_called, found))
     }
     rows = []
     for name, layer in [*layers.items(), ("", "")]:
@@ -90,7 +88,7 @@ def report_rows(
             status = "skipped" if not tally.fired else "fired" if tally.fired == samples else "partial"
             found = _explain(key, findings.get(key, []), tally, status, calls[layer], samples)
             rows.append(
-                Row(
+                ReportRow(
                     run,
                     site_name(name, key.call, calls[layer]),
                     key.name,
@@ -106,27 +104,29 @@ def report_rows(
     return rows
 
 
+def _says_not_called(finding: Finding) -> bool:
+    return finding.skips and CAUSES[finding.cause].not_called
+
+
 def _explain(key: Key, known: list[Finding], tally: Tally, status: str, calls: int, samples: int) -> dict[str, Finding]:
     """The findings that hold for a row, by cause, those that explain an absence first."""
     if status == "skipped":
         return {finding.cause: finding for finding in [f for f in known if f.skips] or [_UNKNOWN]}
     found = []
     if status == "partial":
-        detail = f"It exists for {tally.fired} of {samples} samples; the other rows are NaN."
-        found.append(Finding("data_dependent", detail, "Keep the rows that the layer's `fired` flags."))
-        found += [finding for finding in known if finding.skips and finding.cause not in _NOT_CALLED]
+        share = f"It exists for {tally.fired} of {samples} samples; the other rows are NaN."
+        found.append(Finding("data_dependent", share, "Keep the rows that the layer's `fired` flags."))
+        found += [finding for finding in known if finding.skips and not _says_not_called(finding)]
     found += [finding for finding in known if not finding.skips]
-    if calls > 1:
-        found.append(Finding("reused", f"The layer is called {calls} times a pass; each call has its own group."))
-    if tally.ragged and not any(finding.cause == "nested_tensor" for finding in found):
-        found.append(Finding("ragged", f"Its size differs by sample; the real sizes are in {key.name}_shape."))
-    if key.kind in GRADIENT_KINDS and not tally.nonzero:
-        found.append(Finding("zero_gradient", "It is connected to the target, but is zero everywhere."))
-    if tally.not_finite:
-        found.append(Finding("not_finite", f"It holds an infinity or a NaN for {tally.not_finite} samples."))
+    stored = Stored(key.name, key.kind in GRADIENT_KINDS, calls, tally)
+    for name, cause in CAUSES.items():
+        if cause.detect and (detail := cause.detect(stored)):
+            found.append(Finding(name, detail))
+    if any(finding.cause == "nested_tensor" for finding in found):  # which says the same
+        found = [finding for finding in found if finding.cause != "ragged"]
     by_cause: dict[str, Finding] = {}
     for finding in found:
         first = by_cause.setdefault(finding.cause, finding)
         if finding.cause == "foreign_hook" and finding.detail not in first.detail:  # each hook is named
-            by_cause[finding.cause] = first._replace(detail=f"{first.detail} {finding.detail}")
+            by_cause[finding.cause] = replace(first, detail=f"{first.detail} {finding.detail}")
     return by_cause

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from hookrun.common.messages import RunLabels, some
+from hookrun.common.records import PassRecord
+from hookrun.common.schema import Run
 from hookrun.errors import BadInput, HookrunError, RunFailed
-from hookrun.messages import RunLabels, some
-from hookrun.records import PassRecord
 from hookrun.runner.bench import Supplied
 from hookrun.runner.passes import Pass
 from hookrun.runner.requests import group_runs
-from hookrun.schema import Run
 from hookrun.store.disk import to_json
 
 # What a run's tensors depend on: `config`, and the digests of the weights, the user's code and the data.
-Origin = dict[str, Any]
+Fingerprint = dict[str, Any]
 
 _MODEL_BUDGET = 2 << 30  # bytes of models that wait in memory for their turn; the others are built again
 _INCIDENTAL = ("device", "batch_size", "workers", "shards", "shard", "output", "overwrite", "strict")
@@ -64,7 +64,7 @@ class Plan:
     passes: list[PlannedPass]
     failures: list[tuple[Sequence[Run], HookrunError]]
 
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[Fingerprint]:
         """In the runs' order. Of a pass that could not be built, only the config is known."""
         known = {index: origin for planned in self.passes for index, origin in planned.origins.items()}
         return [known.get(run.index) or config_origin(run) for run in self.runs]
@@ -107,7 +107,7 @@ def prepare(runs: Sequence[Run], supplied: Supplied, command: str, keep_models: 
     return plan
 
 
-def config_origin(run: Run) -> Origin:
+def config_origin(run: Run) -> Fingerprint:
     flat: dict[str, Any] = {}
     for key, value in asdict(run.config).items():
         is_group = key in ("model", "dataset", "preprocess", "modes")

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from hookrun.errors import BadInput
-from hookrun.runner.job.plan import Origin, Plan
-from hookrun.runner.job.sameness import follow_mended_data, origins_differ, work_differs
+from hookrun.job.plan import Fingerprint, Plan
+from hookrun.job.sameness import follow_mended_data, origins_differ, work_differs
 from hookrun.store.locks import Holder
 from hookrun.store.work import Work
 
@@ -84,14 +84,14 @@ def claim(work: Work, plan: Plan, role: str, overwrite: bool) -> None:
             return work.locks.hold(role)
 
 
-def _difference(work: Work, plan: Plan, saved: list[Origin]) -> str | None:
+def _difference(work: Work, plan: Plan, saved: list[Fingerprint]) -> str | None:
     difference = origins_differ(saved, plan.origins(), ignoring=_FREE_TO_CHANGE)
     for planned in plan.passes:
         difference = difference or work_differs(planned, work.folder(planned.name))
     return difference
 
 
-def _reconcile(work: Work, plan: Plan, saved: list[Origin], difference: str) -> str | None:
+def _reconcile(work: Work, plan: Plan, saved: list[Fingerprint], difference: str) -> str | None:
     """Settles the differences that make no finished row wrong, and returns any other."""
     if not work.holds_results():
         work.clear()

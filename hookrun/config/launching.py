@@ -13,18 +13,18 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from hookrun.common.schema import Run
 from hookrun.config.keys import escape
 from hookrun.config.sources import hydra_globals
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
 from hookrun.runner.machine import tune_process, visible_cores
-from hookrun.schema import Run
 
 _NO_LOGGING = {"version": 1, "root": None}
 
 
 def launch_job(runs: Sequence[Run], config: DictConfig, command: str) -> Path | None:
     """Run the job. `config` holds the `hydra` node. Returns the file, or None if other shards have yet to finish."""
-    from hookrun.runner.job import run_job
+    from hookrun.job import run_job
 
     launcher = config.hydra.launcher
     kind = str(launcher._target_).rpartition(".")[2]

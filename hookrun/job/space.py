@@ -5,9 +5,9 @@ import os
 import shutil
 from pathlib import Path
 
+from hookrun.common.messages import count, format_bytes, log
 from hookrun.errors import BadInput, HookrunError, RunFailed
-from hookrun.messages import count, format_bytes, log
-from hookrun.runner.job.plan import Plan
+from hookrun.job.plan import Plan
 from hookrun.store.work import Work
 from hookrun.store.writer import segment_bytes
 

@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from hookrun.common.messages import did_you_mean, log
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean, log
 
 MAX_BYTES = 256 * 2**20
 MAX_LINE_LENGTH = 1_000_000

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hookrun.axes import POSITIONS, Axes, Rows, last_real
+from hookrun.tensors.axes import POSITIONS, Axes, SampleTensor, last_real
 
 REDUCED_KINDS = ("activation", "gradient", "input", "input_gradient")
 
@@ -30,7 +30,7 @@ def objection(how: str, axes: Axes, has_class_token: bool | None) -> str | None:
     return None
 
 
-def reduce_rows(rows: Rows, how: str, mask: Tensor | None) -> Rows:
+def reduce_rows(rows: SampleTensor, how: str, mask: Tensor | None) -> SampleTensor:
     """A tensor with no positions stays as it is."""
     dims = rows.axes.index(*POSITIONS)
     if how == "none" or not dims:
@@ -47,10 +47,10 @@ def reduce_rows(rows: Rows, how: str, mask: Tensor | None) -> Rows:
             tensor = tensor.narrow(dims[0], prefix, tensor.shape[dims[0]] - prefix)
         tensor = _pool(tensor, dims, how, None if real is None else real[:, prefix:])
     sizes = None if rows.sizes is None else rows.sizes[:, kept]
-    return Rows(tensor, Axes(tuple(rows.axes.names[index] for index in kept), positions_known=True), sizes)
+    return SampleTensor(tensor, Axes(tuple(rows.axes.names[index] for index in kept), positions_known=True), sizes)
 
 
-def _real_positions(rows: Rows, dim: int, mask: Tensor | None) -> Tensor | None:
+def _real_positions(rows: SampleTensor, dim: int, mask: Tensor | None) -> Tensor | None:
     if dim - 1 in rows.axes.masked and mask is not None and mask.shape[1] == rows.tensor.shape[dim]:
         return mask
     if rows.sizes is None:

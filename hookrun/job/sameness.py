@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from hookrun.common.messages import count, log
+from hookrun.common.records import Identity
 from hookrun.errors import BadInput
-from hookrun.messages import count, log
-from hookrun.records import Identity
+from hookrun.job.plan import Fingerprint, Plan, PlannedPass
 from hookrun.runner.identity import changed_samples, is_same, stored_samples
-from hookrun.runner.job.plan import Origin, Plan, PlannedPass
 from hookrun.store import open_results
 from hookrun.store.disk import to_json
 from hookrun.store.work import PassFolder
@@ -20,7 +20,7 @@ _DIGESTS = {
 }
 
 
-def origins_differ(old: Sequence[Origin], new: Sequence[Origin], ignoring: Iterable[str] = ()) -> str | None:
+def origins_differ(old: Sequence[Fingerprint], new: Sequence[Fingerprint], ignoring: Iterable[str] = ()) -> str | None:
     """The first difference, as a clause. What is known of only one side does not count."""
     if len(old) != len(new):
         return f"it has {count(len(old), 'run')}, and this job has {len(new)}"
@@ -37,7 +37,7 @@ def origins_differ(old: Sequence[Origin], new: Sequence[Origin], ignoring: Itera
     return None
 
 
-def _behaves_alike(was: Origin, now: Origin) -> bool:
+def _behaves_alike(was: Fingerprint, now: Fingerprint) -> bool:
     if "example" not in was or "example" not in now:
         return True
     before, after = was["example"], now["example"]
@@ -50,7 +50,7 @@ def _shown(key: str, value: object) -> str:
     return to_json(list(value) if key == "hook" and isinstance(value, dict) else value).replace('"', "")[:120]
 
 
-def file_differs(output: Path, origins: Sequence[Origin], passes: Sequence[PlannedPass] = ()) -> str | None:
+def file_differs(output: Path, origins: Sequence[Fingerprint], passes: Sequence[PlannedPass] = ()) -> str | None:
     """Why a finished file is not this job's. The samples of `passes` are read and compared too."""
     try:
         with open_results(output) as results:

@@ -11,7 +11,7 @@ MAX_PIXELS = 175_000_000  # of a picture, before and after it is resized
 
 
 @dataclass
-class Intake:
+class InputSpec:
     """How stored samples become the model's input."""
 
     takes: Literal["pictures", "text", "arrays", "unknown"] = "unknown"
@@ -25,7 +25,7 @@ class Intake:
 
 
 @dataclass
-class Subject:
+class LoadedModel:
     module: nn.Module
     name: str
     weights: str  # `pretrained`, `random`, `checkpoint` or `own`
@@ -34,6 +34,6 @@ class Subject:
     output_names: list[str] | None = None
     picture: Callable[[Tensor], Tensor] | None = None  # turns one preprocessed image back into (3, H, W) in 0..1
     provenance: dict[str, Any] = field(default_factory=dict)  # source, preprocessing, hashes of the user's files
-    intake: Intake = field(default_factory=Intake)
+    input_spec: InputSpec = field(default_factory=InputSpec)
     class_count: int | None = None
     missing_weights: str = ""  # why `pretrained=auto` got none; whether the run may go on depends on the data

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hookrun.common.schema import Run
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
+from hookrun.job.claiming import TASK
+from hookrun.job.plan import Plan, PlannedPass
+from hookrun.job.sameness import origins_differ
+from hookrun.job.shares import Share, compute, in_shard, missing
+from hookrun.job.space import disk_error
 from hookrun.runner.bench import Supplied
-from hookrun.runner.job.claiming import TASK
-from hookrun.runner.job.plan import Plan, PlannedPass
-from hookrun.runner.job.sameness import origins_differ
-from hookrun.runner.job.shares import Share, compute, in_shard, missing
-from hookrun.runner.job.space import disk_error
 from hookrun.runner.machine import share_machine
 from hookrun.runner.passes import Pass
 from hookrun.runner.progress import progress_bar
-from hookrun.schema import Run
 from hookrun.store.disk import load_json, save_json
 from hookrun.store.work import Work
 from hookrun.store.writer import COMMIT_SECONDS

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.errors import UnreadableSample
-from hookrun.runner.job.plan import PlannedPass
+from hookrun.job.plan import PlannedPass
 from hookrun.store.work import Work
 from hookrun.store.writer import Writer
 

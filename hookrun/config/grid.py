@@ -8,12 +8,12 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from hookrun.common.messages import log
+from hookrun.common.schema import Config, Run
 from hookrun.config.composer import Composer
 from hookrun.config.keys import JOB_WIDE, NAME_LISTS
 from hookrun.config.overrides import MAX_RUNS, Argument, Setting, parse_argument
 from hookrun.errors import BadInput
-from hookrun.messages import log
-from hookrun.schema import Config, Run
 
 
 class Grid:
@@ -146,8 +146,8 @@ def _check_count(count: int) -> None:
 
 
 def _matching_layers(config: Config, argument: Argument) -> list[str]:
+    from hookrun.capturing.layers import Layers
     from hookrun.models import build_model
-    from hookrun.sites import Layers
 
     assert argument.glob is not None
     layers = Layers(build_model(config).module)

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hookrun.common.messages import log, some
+from hookrun.common.schema import Run
 from hookrun.errors import BadInput, HookrunError, RunFailed
-from hookrun.messages import log, some
+from hookrun.job.claiming import WHOLE_JOB, claim, refuse_rivals, shard_role
+from hookrun.job.destination import Destination
+from hookrun.job.neighbours import Neighbours
+from hookrun.job.plan import Fingerprint, Plan, PlannedPass, config_origin, prepare
+from hookrun.job.sameness import file_differs
+from hookrun.job.shares import Share, compute, in_shard, missing
+from hookrun.job.signals import terminate_as_interrupt
+from hookrun.job.space import check_space, check_writable, disk_error
+from hookrun.job.tasks import Launch, compute_elsewhere
 from hookrun.runner.bench import Supplied
-from hookrun.runner.job.claiming import WHOLE_JOB, claim, refuse_rivals, shard_role
-from hookrun.runner.job.destination import Destination
-from hookrun.runner.job.neighbours import Neighbours
-from hookrun.runner.job.plan import Origin, Plan, PlannedPass, config_origin, prepare
-from hookrun.runner.job.sameness import file_differs
-from hookrun.runner.job.shares import Share, compute, in_shard, missing
-from hookrun.runner.job.signals import terminate_as_interrupt
-from hookrun.runner.job.space import check_space, check_writable, disk_error
-from hookrun.runner.job.tasks import Launch, compute_elsewhere
 from hookrun.runner.progress import progress_bar
-from hookrun.schema import Run
 from hookrun.store.merge import merge
 from hookrun.store.work import Work
 
@@ -88,7 +88,7 @@ class _Job:
             raise self.destination.with_way_on(plan.failure())
         return self._finish(plan)
 
-    def _is_finished(self, origins: Sequence[Origin], passes: Sequence[PlannedPass] = ()) -> bool:
+    def _is_finished(self, origins: Sequence[Fingerprint], passes: Sequence[PlannedPass] = ()) -> bool:
         output = self.work.output
         if self.destination.is_fresh or self.config.overwrite or output.is_dir() or not os.path.lexists(output):
             return False

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from hookrun.common.messages import did_you_mean
+from hookrun.common.patterns import BY_TYPE, ROOT, Numbered, match_names, match_types, numbered_children
 from hookrun.errors import BadInput
-from hookrun.messages import did_you_mean
-from hookrun.patterns import BY_TYPE, ROOT, Numbered, match_names, match_types, numbered_children
 
 
 class Layers:

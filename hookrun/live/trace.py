@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hookrun.messages import did_you_mean
-from hookrun.records import GRADIENT_KINDS, Finding, Findings, Key
+from hookrun.common.causes import Finding, Tally
+from hookrun.common.messages import did_you_mean
+from hookrun.common.records import GRADIENT_KINDS, Findings, Key
+from hookrun.common.verdicts import ReportRow, count_calls, module_name, report_rows, site_name
 from hookrun.store import NotStored
-from hookrun.verdicts import Row, Tally, count_calls, module_name, report_rows, site_name
 
 _NOT_RUN = Finding("never_called", "It has not run in this block.", "Call the model inside the with block.", True)
 
@@ -24,7 +25,7 @@ class Reading(NamedTuple):
 class LayerTrace(Mapping[str, Tensor]):
     """One call's tensors, as attributes or by name: `.activation`, `["gradient.1.0"]`."""
 
-    def __init__(self, tensors: dict[str, Tensor], rows: list[Row]) -> None:
+    def __init__(self, tensors: dict[str, Tensor], rows: list[ReportRow]) -> None:
         self._tensors, self._rows = tensors, rows
 
     def __repr__(self) -> str:
@@ -61,7 +62,7 @@ class Trace(Mapping[str, LayerTrace]):
         self._readers[layer] = read
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ReportRow]:
         return [row for name in self.layers for site in self._sites(name).values() for row in site._rows]
 
     @property

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookrun import trees
-from hookrun.axes import Layout, Rows, last_real, widened
-from hookrun.batch import Batch, stack
 from hookrun.errors import BadInput, explain
+from hookrun.tensors import trees
+from hookrun.tensors.axes import Layout, SampleTensor, last_real, widened
+from hookrun.tensors.batch import Batch, stack
 
 Target = str | int | Callable[[Any, Any], Tensor]
 
@@ -118,7 +118,7 @@ class Readout:
         assert batch.labels is not None
         return batch.labels
 
-    def _rows(self, path: str, leaf: Tensor, batch: Batch) -> Rows:
+    def _rows(self, path: str, leaf: Tensor, batch: Batch) -> SampleTensor:
         return self.layouts.get(path, Layout.guess(leaf)).rows(leaf, len(batch), batch.mask)
 
 

@@ -1,5 +1,5 @@
 """A job: all the runs of one command, taken from wherever they stand to one finished file."""
 
-from hookrun.runner.job.running import run_job
+from hookrun.job.running import run_job
 
 __all__ = ["run_job"]

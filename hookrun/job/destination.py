@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from hookrun.common.messages import log
+from hookrun.common.schema import Run
 from hookrun.errors import BadInput, HookrunError, RunFailed
-from hookrun.messages import log
-from hookrun.schema import Run
 from hookrun.store.work import Work
 
 _DATED_FOLDER = re.compile(r"(.*\d\d-\d\d-\d\d)(_\d+)?")

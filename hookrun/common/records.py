@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hookrun.common.causes import Finding
+
 SEQUENCE_AXES = ("token", "query", "key")
 _VALUE_KINDS = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
 GRADIENT_KINDS = tuple(_VALUE_KINDS)
@@ -44,15 +46,6 @@ def value_key(key: Key) -> Key:
 def gradient_key(key: Key) -> Key:
     kind = next(gradient for gradient, value in _VALUE_KINDS.items() if value == key.kind)
     return key._replace(name=kind + key.path)
-
-
-class Finding(NamedTuple):
-    """Evidence about one tensor."""
-
-    cause: str
-    detail: str
-    fix: str = ""
-    skips: bool = False  # explains an absence, and so lapses if the tensor turns up for every sample
 
 
 Findings = dict[Key, list[Finding]]

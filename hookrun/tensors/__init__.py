@@ -1,0 +1,1 @@
+"""Samples, batches, axes and targets: the nouns that hold tensors."""
