@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
+from hookrun.common.causes import Finding
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config, DatasetConfig
 from hookrun.common.textfiles import existing_path
@@ -61,6 +62,7 @@ class Samples(ABC):
         self._fingerprint = ""
         self.labels = None if labels is None else list(labels[: self._count])
         self.class_names = class_names
+        self.caveats: list[Finding] = []  # warnings that bear on every sample, for the report
         self.provenance = {**provenance, "samples": self._count, "available": count}
         if loaded.input_spec.transform_is_users:
             self.runs_user_code = True

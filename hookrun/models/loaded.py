@@ -7,6 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from hookrun.common.causes import Finding
+
 MAX_PIXELS = 175_000_000  # of a picture, before and after it is resized
 
 
@@ -37,3 +39,4 @@ class LoadedModel:
     input_spec: InputSpec = field(default_factory=InputSpec)
     class_count: int | None = None
     missing_weights: str = ""  # why `pretrained=auto` got none; whether the run may go on depends on the data
+    caveats: list[Finding] = field(default_factory=list)  # warnings that bear on every value, for the report

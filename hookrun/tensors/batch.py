@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hookrun.common.causes import Finding
 from hookrun.tensors import trees
 
 
@@ -37,6 +38,7 @@ class Sample:
     extras: dict[str, Any] = field(default_factory=dict)  # the rest of the dataset's item, for target functions
     digest: str = ""  # a hash of the sample as it is stored, before preprocessing
     tokens: list[str] | None = None
+    caveats: list[Finding] = field(default_factory=list)  # warnings about this sample alone, for the report
 
     @property
     def inputs(self) -> list[Tensor]:
