@@ -26,7 +26,7 @@ def build(source, name=None, *, seed=0, preprocess=None, **keys):
 
 
 def opened(model=None, supplied=None, *, seed=0, preprocess=None, target="predicted", **keys):
-    """The samples for `model`: a subject, a module, or by default a module that takes anything."""
+    """The samples for `model`: a `LoadedModel`, a module, or by default a module that takes anything."""
     keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
     keys.setdefault("_target_", "hookrun.data.auto.open_auto")
     config = Config(

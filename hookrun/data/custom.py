@@ -1,19 +1,21 @@
 """The user's own Dataset or DataLoader: made by a factory, or handed over from Python."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, default_collate
 
+from hookrun.common.messages import log
 from hookrun.common.schema import Config
 from hookrun.common.usercode import blame, load_function, source_digest
-from hookrun.data import arrays, columns, loaders
-from hookrun.data.digests import content_digest, content_size
+from hookrun.data import arrays, columns
 from hookrun.data.labels import clean, given_classes, number_names, whole_number
 from hookrun.data.routing import is_numeric
-from hookrun.data.samples import Samples, check_keys
+from hookrun.data.samples import Samples, check_keys, content_digest, content_size
 from hookrun.errors import BadInput, UnreadableSample, explain
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors import trees
@@ -60,9 +62,9 @@ class Items(Samples):
         self._keys, self._reads_text = config.dataset, loaded.input_spec.takes == "text"
         self._columns: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
         with blame(f"Reading {self._name}"), seeded(config.seed):
-            dataset, self._collate = loaders.unwrapped(source)
-            self._dataset = loaders.indexable(dataset, config.dataset.limit, self._name)
-            self._order = loaders.visiting_order(source, len(self._dataset))
+            dataset, self._collate = _unwrapped(source)
+            self._dataset = _indexable(dataset, config.dataset.limit, self._name)
+            self._order = _visiting_order(source, len(self._dataset))
         ids = None if isinstance(self._order, range) else [str(position) for position in self._order]
         classes = given_classes(config.dataset) or _declared_classes(dataset)
         super().__init__(config, loaded, len(self._order), provenance, ids=ids, class_names=classes)
@@ -92,7 +94,7 @@ class Items(Samples):
         try:
             item = self._dataset[self._order[index]]
             if self._collate is not None:
-                item = loaders.first_of_batch(self._collate([item]))
+                item = _first_of_batch(self._collate([item]))
             if isinstance(item, Image.Image):
                 item.load()
         except (BadInput, MemoryError):
@@ -175,3 +177,57 @@ def _declared_classes(dataset: Any) -> list[str] | None:
     if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
         return None if getattr(dataset, "target_transform", None) else list(classes) or None
     return _declared_classes(dataset.dataset) if hasattr(dataset, "indices") and hasattr(dataset, "dataset") else None
+
+
+def _unwrapped(source: Any) -> tuple[Any, Callable[[list[Any]], Any] | None]:
+    """A DataLoader's dataset, and its `collate_fn` if that is the user's own."""
+    if not isinstance(source, DataLoader):
+        return source, None
+    if source.batch_sampler is None:
+        raise BadInput("A DataLoader with batch_size=None may yield samples or batches. Give a dataset of samples.")
+    return source.dataset, None if source.collate_fn is default_collate else source.collate_fn
+
+
+def _indexable(dataset: Any, limit: int | None, name: str) -> Any:
+    if (
+        isinstance(dataset, Sized)
+        and hasattr(dataset, "__getitem__")
+        and not isinstance(dataset, IterableDataset | str)
+    ):
+        return dataset
+    if not isinstance(dataset, Iterable) or isinstance(dataset, str):
+        raise BadInput(f"{name} is or gives a {type(dataset).__name__}, not a Dataset, a DataLoader or an array.")
+    if limit is None and not isinstance(dataset, Sized):
+        raise BadInput(f"{name} is a stream, which is held in memory and may never end. Set dataset.limit=.")
+    return [trees.map_tensors(Tensor.clone, item) for item in islice(dataset, limit)]
+
+
+def _visiting_order(source: Any, count: int) -> Sequence[int]:
+    """The positions in the dataset that a DataLoader would visit, but never shuffled."""
+    if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
+        return range(count)
+    sampler = getattr(source.batch_sampler, "sampler", source.batch_sampler)
+    if isinstance(sampler, SubsetRandomSampler) or (isinstance(sampler, RandomSampler) and len(sampler) == count):
+        log.warning(
+            "The DataLoader shuffles. hookrun takes the same samples in the dataset's order; ids are positions."
+        )
+        return sorted(map(int, sampler.indices)) if isinstance(sampler, SubsetRandomSampler) else range(count)
+    visited = [int(position) for batch in source.batch_sampler or () for position in batch]
+    return range(count) if visited == list(range(count)) else visited
+
+
+def _first_of_batch(batch: Any) -> Any:
+    """The one sample of a batch that the user's `collate_fn` made."""
+    if isinstance(batch, Tensor | np.ndarray):
+        if batch.shape[:1] != (1,):
+            raise BadInput(
+                f"collate_fn made the shape {tuple(batch.shape)} of one sample. The batch axis must be first."
+            )
+        return batch[0]
+    if isinstance(batch, Mapping):
+        return {key: _first_of_batch(value) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        if len(batch) == 1 and getattr(batch[0], "shape", ())[:1] != (1,):  # a list with an entry for each sample
+            return batch[0]
+        return tuple(map(_first_of_batch, batch))
+    return batch

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from hookrun.common.schema import Config
-from hookrun.data.folder import list_pictures
-from hookrun.data.picturefiles import PictureFiles
+from hookrun.data.folder import PictureFiles, list_pictures
 from hookrun.data.samples import Samples, check_keys
 from hookrun.data.text import Texts
 from hookrun.errors import BadInput

@@ -1,12 +1,17 @@
-"""What every kind of dataset offers."""
+"""The base class of every kind of dataset, with the loading and hashing of its samples."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+import torch
+from PIL import Image
 
 from hookrun.common.causes import Finding
 from hookrun.common.records import Identity
@@ -20,6 +25,9 @@ from hookrun.tensors.seeding import sample_seed, seeded
 
 FULL_HASH_BYTES = 256 * 2**20  # of more data than this, the fingerprint reads only some samples
 SPOT_CHECKS = 64
+DIGEST_LENGTH = 16
+
+Loaded = Sample | UnreadableSample
 
 _KINDS_THAT_READ = {
     "path": "folder, manifest, arrays or text",
@@ -144,3 +152,75 @@ def _made_unique(ids: Iterable[str]) -> list[str]:
         seen[name] = 1
         unique.append(name)
     return unique
+
+
+def load_samples(samples: Samples, indices: Iterable[int], workers: int, ahead: int) -> Generator[Loaded, None, None]:
+    """The samples at `indices` in order, with at most `ahead` of them loaded early by `workers` threads.
+
+    The user's own code runs only in the thread that iterates, since it may draw from the global generators.
+    That must be the thread that runs the model.
+    """
+
+    def load(index: int) -> Loaded:
+        try:
+            return samples.load(index)
+        except UnreadableSample as error:
+            return error
+
+    if workers < 1 or ahead < 1 or not samples.thread_safe:
+        yield from map(load, indices)
+        return
+    pool = ThreadPoolExecutor(workers, "hookrun-load")
+    waiting: deque[Future[Loaded]] = deque()
+    try:
+        for index in indices:
+            waiting.append(pool.submit(load, index))
+            if len(waiting) > ahead:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def file_digest(file: BinaryIO) -> str:
+    running = hashlib.sha256()
+    while block := file.read(2**20):
+        running.update(block)
+    return running.hexdigest()[:DIGEST_LENGTH]
+
+
+def content_digest(value: Any) -> str:
+    running = hashlib.sha256()
+    for part in _parts(value):
+        running.update(part)
+    return running.hexdigest()[:DIGEST_LENGTH]
+
+
+def content_size(value: Any) -> int:
+    return sum(len(part) for part in _parts(value))
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    if isinstance(value, str):
+        yield value.encode(errors="backslashreplace")
+    elif isinstance(value, torch.Tensor):
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        flat = value.detach().cpu().to_dense().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+        yield flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        yield f"{value.dtype}{value.shape}".encode()
+        yield value.tobytes()
+    elif isinstance(value, Image.Image):
+        yield f"{value.mode}{value.size}".encode()
+        yield value.tobytes()
+    elif isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield f"<{key}>".encode()
+            yield from _parts(value[key])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield b"<>"
+            yield from _parts(item)
+    elif isinstance(value, int | float | bytes):  # other objects' reprs may hold addresses
+        yield repr(value).encode()

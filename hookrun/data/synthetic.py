@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from hookrun.common.schema import Config
-from hookrun.data.digests import content_digest
-from hookrun.data.samples import Samples, check_keys
+from hookrun.data.samples import Samples, check_keys, content_digest
 from hookrun.errors import BadInput
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors.batch import Arguments, Sample

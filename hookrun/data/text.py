@@ -9,8 +9,7 @@ from hookrun.common.messages import log
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config
 from hookrun.common.textfiles import read_lines
-from hookrun.data.digests import content_digest
-from hookrun.data.samples import Samples, check_keys, dataset_path
+from hookrun.data.samples import Samples, check_keys, content_digest, dataset_path
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors.batch import Arguments, Sample
 

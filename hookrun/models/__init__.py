@@ -1,5 +1,28 @@
 """Build the model under study, with its weights and its preprocessing."""
 
-from hookrun.models.building import build_model
+from torch import nn
+
+from hookrun.common.schema import Config
+from hookrun.common.usercode import load_builder, source_digest
+from hookrun.models import custom
+from hookrun.models.loaded import LoadedModel
+from hookrun.tensors.seeding import seeded
 
 __all__ = ["build_model"]
+
+
+def build_model(config: Config, module: nn.Module | None = None) -> LoadedModel:
+    """The configured model, or the user's own `module` as it is. The global random state is left alone."""
+    # Builders seed again just before they construct. This covers what imports and transforms draw.
+    with seeded(config.seed):
+        if module is not None:
+            loaded = custom.adopt(config, module)
+        else:
+            loaded = load_builder(config.model._target_, "model")(config)
+    loaded.provenance |= {"name": loaded.name, "weights": loaded.weights}
+    if loaded.missing_weights:
+        loaded.provenance["missing_weights"] = loaded.missing_weights
+    for key, spec in (("factory", config.model.factory), ("preprocess_factory", config.preprocess.factory)):
+        if spec:
+            loaded.provenance[f"{key}_sha256"] = source_digest(spec)
+    return loaded

@@ -1,26 +1,63 @@
-"""From a config to a `LoadedModel`, through the builder that `model._target_` names."""
+"""What every builder does: check its keys, call a constructor under the seed, and settle the weights."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 from torch import nn
 
-from hookrun.common.schema import Config
-from hookrun.common.usercode import load_builder, source_digest
-from hookrun.models import custom
-from hookrun.models.loaded import LoadedModel
+from hookrun.common.schema import Config, ModelConfig
+from hookrun.common.usercode import blame
+from hookrun.errors import BadInput
+from hookrun.models.checkpoints import load_checkpoint
+from hookrun.models.downloads import Unavailable
 from hookrun.tensors.seeding import seeded
 
+Fetched = TypeVar("Fetched")
 
-def build_model(config: Config, module: nn.Module | None = None) -> LoadedModel:
-    """The configured model, or the user's own `module` as it is. The global random state is left alone."""
-    # Builders seed again just before they construct. This covers what imports and transforms draw.
-    with seeded(config.seed):
-        if module is not None:
-            loaded = custom.adopt(config, module)
-        else:
-            loaded = load_builder(config.model._target_, "model")(config)
-    loaded.provenance |= {"name": loaded.name, "weights": loaded.weights}
-    if loaded.missing_weights:
-        loaded.provenance["missing_weights"] = loaded.missing_weights
-    for key, spec in (("factory", config.model.factory), ("preprocess_factory", config.preprocess.factory)):
-        if spec:
-            loaded.provenance[f"{key}_sha256"] = source_digest(spec)
-    return loaded
+_SOURCES_THAT_READ = {
+    "name": "model=timm, model=torchvision or model=hf",
+    "factory": "model=custom",
+    "trust_remote_code": "model=hf",
+}
+
+
+def check_keys(model: ModelConfig, source: str, *, reads: tuple[str, ...] = ()) -> None:
+    """Refuse a key that `source` would ignore, and demand the first of those that it `reads`."""
+    for key, sources in _SOURCES_THAT_READ.items():
+        if getattr(model, key) and key not in reads:
+            raise BadInput(f"model.{key} has no effect on a {source} model. Remove it, or choose {sources}.")
+    if reads and not getattr(model, reads[0]):
+        example = "file.py:fn" if reads[0] == "factory" else "NAME"
+        raise BadInput(f"model={source} needs model.{reads[0]}={example}.")
+
+
+def construct(config: Config, name: str, constructor: Callable[[], object]) -> nn.Module:
+    """What `constructor` gives straight after seeding, with `model.checkpoint` loaded into it."""
+    arguments = f" with model.kwargs={config.model.kwargs}" if config.model.kwargs else ""
+    with blame(f"Building {name}{arguments}"), seeded(config.seed):
+        module = constructor()
+    if not isinstance(module, nn.Module):
+        raise BadInput(f"{name} returned {type(module).__name__}. It must return the model, a torch.nn.Module.")
+    if config.model.checkpoint:
+        load_checkpoint(module, config.model.checkpoint)
+    return module
+
+
+def fetch_weights(model: ModelConfig, fetch: Callable[[], Fetched]) -> tuple[Fetched | None, str]:
+    """What `fetch` gives, if published weights are wanted and can be had; and why not, if they cannot."""
+    if model.checkpoint or model.pretrained is False:
+        return None, ""
+    try:
+        return fetch(), ""
+    except Unavailable as reason:
+        if model.pretrained is True:
+            raise BadInput(
+                f"The pretrained weights of {model.name} cannot be had: {reason}. "
+                "Give a file with model.checkpoint=, or use random weights with model.pretrained=false."
+            ) from reason
+        return None, str(reason)
+
+
+def origin(model: ModelConfig, *, pretrained: bool = False, otherwise: str = "random") -> str:
+    """The value of `LoadedModel.weights`."""
+    return "checkpoint" if model.checkpoint else "pretrained" if pretrained else otherwise

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hookrun.common.schema import Config
 from hookrun.errors import BadInput
-from hookrun.models.construction import check_keys, construct, origin
+from hookrun.models.building import check_keys, construct, origin
 from hookrun.models.loaded import InputSpec, LoadedModel
 from hookrun.models.preprocessing import set_preprocessing
 

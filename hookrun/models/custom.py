@@ -9,9 +9,8 @@ from hookrun.common.messages import log
 from hookrun.common.schema import Config
 from hookrun.common.usercode import load_function
 from hookrun.errors import BadInput
-from hookrun.models.construction import check_keys, construct, origin
-from hookrun.models.declarations import comes_from, declared_class_token, declared_logits
-from hookrun.models.loaded import LoadedModel
+from hookrun.models.building import check_keys, construct, origin
+from hookrun.models.loaded import LoadedModel, comes_from, declared_class_token, declared_logits
 from hookrun.models.preprocessing import Recipe, recipe_keys, set_preprocessing
 
 
@@ -53,7 +52,7 @@ def adopt(config: Config, module: nn.Module) -> LoadedModel:
 
 def _describe(loaded: LoadedModel, config: Config) -> None:
     if comes_from(loaded.module, "transformers"):
-        from hookrun.models.hf_intake import describe_own
+        from hookrun.models.from_hf import describe_own
 
         describe_own(loaded, config)
         return

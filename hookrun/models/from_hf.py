@@ -1,6 +1,12 @@
-"""Models of the transformers library."""
+"""Build a transformers model, and read its head, tokenizer and image processor."""
 
-from contextlib import suppress
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,12 +18,50 @@ from hookrun.common.textfiles import existing_path
 from hookrun.common.usercode import blame
 from hookrun.errors import BadInput
 from hookrun.models import downloads
+from hookrun.models.building import check_keys, construct, fetch_weights, origin
 from hookrun.models.checkpoints import Misfit
-from hookrun.models.construction import check_keys, construct, fetch_weights, origin
-from hookrun.models.hf_intake import describe
-from hookrun.models.hf_source import Source, quiet, transformers
-from hookrun.models.loaded import LoadedModel
+from hookrun.models.loaded import InputSpec, LoadedModel, declared_class_token
+from hookrun.models.preprocessing import INTERPOLATIONS, Recipe, as_pair, recipe_keys, set_preprocessing
 from hookrun.tensors.seeding import seeded
+
+try:
+    import transformers
+except ModuleNotFoundError as error:
+    raise BadInput("model=hf needs the transformers library. In hookrun's folder: pip install '.[hf]'") from error
+
+
+_HAS_LOGITS = re.compile(r"LMHeadModel|For\w*(LM$|Classification|ConditionalGeneration|SemanticSegmentation|CTC)")
+
+
+@dataclass
+class Source:
+    """A folder, or a repository on the Hub that is asked only for what the cache lacks."""
+
+    name: str
+    seconds: float | None  # None: never go online
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def load(self, loader: Callable[..., Any], **options: Any) -> Any:
+        options |= {"revision": self.revision or "main", "trust_remote_code": self.trust_remote_code}
+        try:
+            return loader(self.name, local_files_only=True, **options)
+        except Exception as error:
+            if "trust_remote_code" in str(error) and not self.trust_remote_code:
+                raise BadInput(
+                    f"{self.name} comes with code of its own. Read it, then allow it with model.trust_remote_code=true."
+                ) from error
+            if self.seconds is None or Path(self.name).is_dir():
+                if isinstance(error, OSError):
+                    raise downloads.Unavailable(" ".join(str(error).split())[:200].rstrip(".")) from error
+                raise
+        downloads.reach_hub(self.name, self.seconds, self.revision)
+        try:
+            return loader(self.name, **options)
+        except OSError as error:
+            raise downloads.Unavailable(f"the download {downloads.describe(error.__cause__ or error)}") from error
+        except ValueError:
+            return Source(self.name, None, self.revision, self.trust_remote_code).load(loader, **options)
 
 
 def build(config: Config) -> LoadedModel:
@@ -113,3 +157,129 @@ def _pretrained(architecture: Any, settings: Any, source: Source, seed: int) -> 
             "Change model.kwargs, or use model.pretrained=false."
         )
     return cast(torch.nn.Module, module)
+
+
+def describe_own(loaded: LoadedModel, config: Config) -> None:
+    """Fill in what a transformers model that the user built declares, with what was saved beside it."""
+    name = getattr(loaded.module, "name_or_path", "")
+    with quiet():
+        describe(loaded, config, Source(name, downloads.patience(config.model)) if name else None)
+
+
+def describe(loaded: LoadedModel, config: Config, source: Source | None) -> None:
+    module: Any = loaded.module
+    architecture, settings = type(module).__name__, module.config
+    is_transformers_own = type(module).__module__.startswith("transformers.")  # others name their heads freely
+    loaded.has_logits = True if _HAS_LOGITS.search(architecture) else False if is_transformers_own else None
+    if loaded.has_logits and ("Classification" in architecture or "Segmentation" in architecture):
+        names = [str(settings.id2label[index]) for index in sorted(settings.id2label)]
+        loaded.class_count = len(names)
+        if loaded.weights == "pretrained" and names[:1] != ["LABEL_0"]:
+            loaded.output_names = names
+    if module.main_input_name == "pixel_values":
+        _describe_vision(loaded, config, source)
+    elif module.main_input_name == "input_ids":
+        _describe_text(loaded, config, source)
+    else:
+        loaded.input_spec = InputSpec("arrays")
+        set_preprocessing(loaded, config.preprocess, None)
+
+
+def _describe_text(loaded: LoadedModel, config: Config, source: Source | None) -> None:
+    settings: Any = loaded.module.config
+    input_spec = loaded.input_spec = InputSpec("text")
+    set_preprocessing(loaded, config.preprocess, None)
+    if not config.preprocess.factory:
+        input_spec.tokenizer = _companion(source, _load_tokenizer)
+        loaded.provenance["preprocessing"] = {"tokenizer": input_spec.tokenizer and type(input_spec.tokenizer).__name__}
+    limits = [getattr(settings, "max_position_embeddings", None)]
+    if (tokenizer := input_spec.tokenizer) is not None:
+        limits.append(tokenizer.model_max_length if limits[0] else None)  # RoBERTa keeps two positions for itself
+        loaded.has_class_token = tokenizer("a")["input_ids"][0] == tokenizer.cls_token_id
+    input_spec.max_tokens = min((limit for limit in limits if limit and limit > 0), default=None)
+    start = getattr(settings, "decoder_start_token_id", None)
+    if settings.is_encoder_decoder and start is not None and "Classification" not in type(loaded.module).__name__:
+        input_spec.text_constants = {"decoder_input_ids": torch.tensor([start])}
+
+    def synthesize(generator: torch.Generator) -> dict[str, torch.Tensor]:
+        length = int(torch.randint(4, 13, (), generator=generator))
+        ids = torch.randint(settings.get_text_config().vocab_size, (length,), generator=generator)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **input_spec.text_constants}
+
+    input_spec.synthesize = synthesize
+
+
+def _load_tokenizer(name: str, **options: Any) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    # Without its files, transformers makes a tokenizer with no vocabulary, and says nothing.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        raise OSError("there is no vocabulary")
+    return tokenizer
+
+
+def _companion(source: Source | None, loader: Callable[..., Any]) -> Any:
+    """The tokenizer or processor, or None: arrays need neither."""
+    try:
+        return source.load(loader) if source else None
+    except BadInput:
+        raise
+    except (downloads.Unavailable, ValueError, TypeError):
+        return None
+
+
+def _describe_vision(loaded: LoadedModel, config: Config, source: Source | None) -> None:
+    loaded.has_class_token = declared_class_token(loaded.module, default=False)
+    input_spec = loaded.input_spec = InputSpec("pictures")
+    processor = (
+        None if config.preprocess.factory else _companion(source, transformers.AutoImageProcessor.from_pretrained)
+    )
+    side = getattr(loaded.module.config, "image_size", None) or 224
+    set_preprocessing(
+        loaded, config.preprocess, _recipe(processor) if processor else Recipe().cropped_to(as_pair(side))
+    )
+    if processor is None and not config.preprocess.factory:
+        input_spec.notice = (
+            f"{loaded.name} has no image processor, so it gets ImageNet's usual preprocessing where you set none."
+        )
+    elif processor is not None and not recipe_keys(config.preprocess):
+        input_spec.transform = lambda image: {
+            name: value[0] for name, value in processor(images=image, return_tensors="pt").items()
+        }
+        loaded.provenance["preprocessing"] = json.loads(processor.to_json_string())
+
+
+def _recipe(processor: Any) -> Recipe:
+    """The processor's settings in the terms of the `preprocess` keys, which then override them."""
+    settings = json.loads(processor.to_json_string())
+    scaled = settings.get("size") or {}
+    cropped = (settings.get("crop_size") if settings.get("do_center_crop") else scaled) or {}
+    resize = (scaled["height"], scaled["width"]) if scaled.get("height") else scaled.get("shortest_edge")
+    size = (cropped["height"], cropped["width"]) if cropped.get("height") else None
+    if settings.get("crop_pct") and isinstance(resize, int):  # ConvNeXt and ResNet name the crop, not the scale
+        resize, size = int(resize / settings["crop_pct"]), (resize, resize)
+    mean, std = (settings.get(key) if settings.get("do_normalize") else None for key in ("image_mean", "image_std"))
+    methods = {method.value: name for name, method in INTERPOLATIONS.items()}
+    return Recipe(
+        resize=resize,
+        size=size,
+        mean=tuple(mean) if isinstance(mean, list) else (mean or 0.0,) * 3,
+        std=tuple(std) if isinstance(std, list) else (std or 1.0,) * 3,
+        interpolation=methods.get(settings.get("resample"), "bilinear"),
+        crop_fraction=size[0] / as_pair(resize)[0] if size and resize else 1.0,
+    )
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers' loading report: what matters in it becomes an error here."""
+    logger = logging.getLogger("transformers")
+    level, bars = logger.level, transformers.logging.is_progress_bar_enabled()
+    logger.setLevel(logging.CRITICAL)
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        if bars:
+            transformers.logging.enable_progress_bar()  # type: ignore[no-untyped-call]

@@ -17,9 +17,8 @@ from hookrun.common.messages import did_you_mean, log
 from hookrun.common.schema import Config, ModelConfig
 from hookrun.errors import BadInput
 from hookrun.models import downloads
-from hookrun.models.construction import check_keys, construct, fetch_weights, origin
-from hookrun.models.declarations import declared_class_token
-from hookrun.models.loaded import InputSpec, LoadedModel
+from hookrun.models.building import check_keys, construct, fetch_weights, origin
+from hookrun.models.loaded import InputSpec, LoadedModel, declared_class_token
 from hookrun.models.preprocessing import Recipe, as_pair, recipe_keys, set_preprocessing
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

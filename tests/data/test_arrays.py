@@ -6,7 +6,7 @@ from intake import build, loaded, opened
 from safetensors.numpy import save_file
 from torch import nn
 
-from hookrun.data.arrayfiles import read_arrays
+from hookrun.data.arrays import read_arrays
 from hookrun.errors import BadInput
 from hookrun.tensors.batch import collate
 
