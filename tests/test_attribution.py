@@ -12,7 +12,7 @@ from torch import nn
 import hookrun
 from hookrun.attribution import cams, flows, metrics
 from hookrun.attribution.methods import METHODS
-from hookrun.config import validation
+from hookrun.common import schema
 
 STEPS = {"integrated_gradients": {"steps": 6}}
 MIDDLE_LAYERS = [(lambda: resnet((32, 32)), "layer2"), (lambda: vit((32, 48)), "blocks.1.norm1")]
@@ -290,4 +290,4 @@ def test_a_method_that_does_not_fit_is_refused_before_the_run(tmp_path, keys, me
 
 
 def test_the_config_accepts_the_methods_that_there_are():
-    assert list(validation.METHODS) == list(METHODS)
+    assert list(schema.METHODS) == list(METHODS)

@@ -1,10 +1,12 @@
 """The commands and their flags."""
 
 import argparse
+import textwrap
 from typing import NoReturn
 
 import hookrun
 from hookrun.common.messages import did_you_mean
+from hookrun.common.schema import KEYS
 from hookrun.errors import BadInput
 
 _USAGE = """hookrun [KEY=VALUE ...]            one run, one results file
@@ -17,30 +19,7 @@ _USAGE = """hookrun [KEY=VALUE ...]            one run, one results file
 
 _SUMMARY = "Record activations, gradients and attributions, with no silent hook."
 
-_KEYS = """keys (the default first):
-  model        deit_tiny, resnet18, resnet50, swin_tiny, vit_b_16, lstm,
-               transformer_encoder, any timm name, timm, torchvision, hf, custom
-               model.name .factory .kwargs .checkpoint .pretrained
-               .trust_remote_code
-  dataset      auto, samples, folder, manifest, arrays, text, synthetic,
-               torchvision, custom. dataset.path= alone is usually enough.
-               dataset.path .limit .root .input_column .label_column .classes
-               .name .split .factory .kwargs .max_length .shape .on_error
-  preprocess   preprocess.size .resize .mean .std .interpolation .factory
-  layers       blocks.11.attn, blocks.-1, blocks.0-3, blocks.*.attn, **.drop,
-               type:Conv2d, re:PATTERN, @model, a list, or glob(...) under -m
-  hook         tensor, forward, forward_pre, full_backward, attention, none
-  modes        modes.eval .no_grad .fast_path .force_grad
-  target       predicted, label, loss, sum, a class index, file.py:fn
-  reduce       none, mean, max, cls, last
-  attribution  gradcam, gradcam_pp, hirescam, layercam, grad_x_activation,
-               saliency, input_x_gradient, smoothgrad, integrated_gradients,
-               rollout, attention_relevance, captum.ClassName
-  metrics      deletion, insertion, randomization
-  and          attribution_options axes device precision tf32 dtype compression
-               batch_size workers seed shards shard output overwrite strict
-
-examples:
+_EXAMPLES = """examples:
   hookrun model=deit_tiny layers=blocks.11.attn
   hookrun model=resnet18 dataset.path=photos attribution=gradcam output=cams.h5
   hookrun -m model=deit_tiny 'layers=glob(blocks.*.attn)' hook=forward,tensor
@@ -79,7 +58,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 def _parser(command: str) -> _Parser:
     if command == "run":
         formatter = argparse.RawDescriptionHelpFormatter
-        parser = _Parser("hookrun", _USAGE, _SUMMARY, _KEYS, formatter_class=formatter, allow_abbrev=False)
+        epilog = f"{_key_list()}\n\n{_EXAMPLES}"
+        parser = _Parser("hookrun", _USAGE, _SUMMARY, epilog, formatter_class=formatter, allow_abbrev=False)
         _add_run_flags(parser)
     else:
         parser = _Parser(f"hookrun {command}", description=_DESCRIPTIONS[command], allow_abbrev=False)
@@ -105,6 +85,16 @@ def _parser(command: str) -> _Parser:
         add("--all", action="store_true", help="recompute every row")
         add("--trust", action="store_true", help="run the code that the file names")
     return parser
+
+
+def _key_list() -> str:
+    """A line or more for each key that the schema declares."""
+    column = max(map(len, KEYS)) + 2
+    lines = ["keys (the default first):"]
+    for name, declared in KEYS.items():
+        start = f"  {name:<{column}}"
+        lines += textwrap.wrap(declared.help, 80, initial_indent=start, subsequent_indent=" " * len(start))
+    return "\n".join(lines)
 
 
 def _add_run_flags(parser: _Parser) -> None:

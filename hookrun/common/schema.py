@@ -1,85 +1,234 @@
-"""Every key that a user can set. `hookrun.config` validates the values; the layers below trust them."""
+"""Every key that a user can set, each declared once: its default, its check, its line in `--help`, and its traits.
 
-from dataclasses import dataclass, field
+`hookrun.config` runs the checks. The layers below it trust the values.
+"""
+
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
+from enum import Flag, auto
 from typing import Any
 
+from hookrun.common import checks
+from hookrun.common.checks import Check, Wrong, either, flag, list_of, one_of, one_or_list, whole
+from hookrun.common.messages import did_you_mean
+
 TENSORS = ("input", "activation", "gradient", "input_gradient", "attention", "attention_gradient")
+AXES = ("channel", "height", "width", "token", "feature", "head", "query", "key", "window")
+METRICS = ("deletion", "insertion", "randomization")
+# Each of `attribution.methods`, which imports torch, with the checks of its options.
+METHODS: dict[str, dict[str, Check]] = {
+    "gradcam": {},
+    "gradcam_pp": {},
+    "hirescam": {},
+    "layercam": {},
+    "grad_x_activation": {},
+    "saliency": {},
+    "input_x_gradient": {},
+    "smoothgrad": {"samples": whole(1), "noise": checks.positive},
+    "integrated_gradients": {"steps": whole(1)},
+    "rollout": {},
+    "attention_relevance": {},
+}
+
+
+class Trait(Flag):
+    """How a key is read, and what its value means to a job."""
+
+    NONE = 0
+    # These four are read as typed: neither YAML nor Hydra may turn `1.10` into 1.1, or choke on `(`.
+    PATH = auto()
+    FUNCTION = auto()
+    NAME = auto()
+    NAME_LIST = auto()
+    TEXT = PATH | FUNCTION | NAME | NAME_LIST
+
+    LIST = auto()  # takes several values at once, and is empty when unset
+    GROUP = auto()  # `key=NAME` chooses configs/key/NAME.yaml
+    JOB_WIDE = auto()  # holds for the whole job and its one file, so it cannot be swept
+    PER_RUN = auto()  # runs that differ only in such keys share a pass over the data
+    INCIDENTAL = auto()  # changes no tensor, so a job may resume under another value
+    MOVABLE = auto()  # a path that may change, since the fingerprint holds a digest of what it leads to
+    NOT_STORED = auto()  # left out of the config in the results file, so that a rerun does not replace the file
+
+
+@dataclass(frozen=True)
+class Declaration:
+    check: Check | None  # None for a section, whose own keys are checked
+    help: str  # empty for a key that `--help` leaves out
+    traits: Trait
+
+
+def key(default: Any, check: Check, help: str, traits: Trait = Trait.NONE) -> Any:
+    """Declare a key, as the field of a dataclass."""
+    return field(default_factory=lambda: copy.copy(default), metadata={"key": Declaration(check, help, traits)})
+
+
+def choice(*names: str, traits: Trait = Trait.NONE) -> Any:
+    """Declare a key that takes one of `names`, the first by default."""
+    return key(names[0], one_of(*names), ", ".join(names), traits)
+
+
+def section(keys: type, help: str, traits: Trait = Trait.NONE) -> Any:
+    """Declare a key that holds a dataclass of further keys."""
+    return field(default_factory=keys, metadata={"key": Declaration(None, help, traits)})
+
+
+_AUTO = one_of("auto")
+_SIDES = one_or_list(whole(1, 10_000), range(1, 3))
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
+
+
+def _output(value: Any) -> str:
+    path = checks.path(value)
+    if path.endswith(("/", os.sep)) or os.path.isdir(path):
+        raise Wrong("a file, not a folder", f" Type output={os.path.join(path, 'results.h5')}")
+    return path
+
+
+def _classes(value: Any) -> Any:
+    if isinstance(value, dict):
+        if {str(index) for index in value.values()} != set(map(str, range(len(value)))):
+            raise Wrong("names with their indices, counted from 0 without a gap")
+        value = sorted(value, key=lambda name: int(value[name]))
+    return one_or_list(checks.text, range(1, 100_001))(value)
+
+
+def _hooks(value: Any) -> dict[str, list[str]]:
+    return {name: list_of(one_of(*TENSORS))(tensors) for name, tensors in checks.mapping(value).items()}
+
+
+def _options(value: Any) -> dict[str, Any]:
+    for method, options in checks.mapping(value).items():
+        if method not in METHODS and not method[:1].isupper():
+            raise Wrong("keyed by method, or by captum's ClassName", did_you_mean(method, METHODS, 1))
+        checks.mapping(options)
+    return {method: dict(options) for method, options in value.items()}
 
 
 @dataclass
 class ModelConfig:
-    _target_: str | None = None
-    name: str | None = None
-    factory: str | None = None
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    checkpoint: str | None = None
-    pretrained: bool | str = "auto"
-    trust_remote_code: bool = False
+    _target_: str | None = key(None, checks.text, "")
+    name: str | None = key(None, checks.text, "its name in timm, torchvision or hf", Trait.NAME)
+    factory: str | None = key(None, checks.function, "file.py:fn, which returns the model", Trait.FUNCTION)
+    kwargs: dict[str, Any] = key({}, checks.mapping, "passed to the constructor")
+    checkpoint: str | None = key(None, checks.path, "weights to load", Trait.PATH | Trait.MOVABLE)
+    pretrained: bool | str = key("auto", either(_AUTO, flag), "auto, true, false")
+    trust_remote_code: bool = key(False, flag, "false; true runs the code that an hf model ships")
 
 
 @dataclass
 class DatasetConfig:
-    _target_: str | None = None
-    path: str | None = None
-    limit: int | None = None
-    root: str | None = None
-    input_column: str | None = None
-    label_column: str | None = None
-    classes: Any = None
-    name: str | None = None
-    split: str | None = None
-    factory: str | None = None
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    max_length: int | None = None
-    shape: list[int] | None = None
-    on_error: str = "stop"
+    _target_: str | None = key(None, checks.text, "")
+    path: str | None = key(None, checks.path, "a folder or a file; usually enough alone", Trait.PATH | Trait.MOVABLE)
+    limit: int | None = key(None, whole(1), "the first N samples")
+    root: str | None = key(None, checks.path, "where a manifest's relative paths start", Trait.PATH | Trait.MOVABLE)
+    input_column: str | None = key(None, checks.text, "a table's column of inputs", Trait.NAME)
+    label_column: str | None = key(None, checks.text, "a table's column of labels", Trait.NAME)
+    classes: Any = key(None, _classes, "the class names, in the order of their numbers", Trait.NAME_LIST)
+    name: str | None = key(None, checks.text, "of a torchvision dataset", Trait.NAME)
+    split: str | None = key(None, checks.text, "of a torchvision dataset", Trait.NAME)
+    factory: str | None = key(None, checks.function, "file.py:fn, which returns your Dataset", Trait.FUNCTION)
+    kwargs: dict[str, Any] = key({}, checks.mapping, "passed to the factory")
+    max_length: int | None = key(None, whole(1), "cuts each text to this many tokens")
+    shape: list[int] | None = key(None, list_of(whole(1)), "of one synthetic sample")
+    on_error: str = choice("stop", "skip")
 
 
 @dataclass
 class PreprocessConfig:
-    size: Any = None
-    resize: Any = None
-    mean: Any = None
-    std: Any = None
-    interpolation: str | None = None
-    factory: str | None = None
+    size: Any = key(None, _SIDES, "the centre crop")
+    resize: Any = key(None, _SIDES, "the shorter side, before the crop")
+    mean: Any = key(None, one_or_list(checks.number, range(1, 65)), "one number, or one a channel")
+    std: Any = key(None, one_or_list(checks.positive, range(1, 65)), "one number, or one a channel")
+    interpolation: str | None = key(None, one_of(*_INTERPOLATIONS), ", ".join(_INTERPOLATIONS))
+    factory: str | None = key(None, checks.function, "file.py:fn, which returns your own transform", Trait.FUNCTION)
 
 
 @dataclass
 class Modes:
-    eval: bool = True
-    no_grad: bool | str = "auto"
-    fast_path: bool | str = "auto"
-    force_grad: bool = False
+    eval: bool = key(True, flag, "true, false")
+    no_grad: bool | str = key("auto", either(_AUTO, flag), "auto, true, false")
+    fast_path: bool | str = key("auto", either(_AUTO, flag), "auto, true, false: fused kernels")
+    force_grad: bool = key(False, flag, "false; true goes through no_grad() and detach()")
 
 
 @dataclass
 class Config:
-    model: ModelConfig = field(default_factory=ModelConfig)
-    dataset: DatasetConfig = field(default_factory=DatasetConfig)
-    preprocess: PreprocessConfig = field(default_factory=PreprocessConfig)
-    layers: Any = None  # validated to a list of patterns, empty when unset
-    hook: dict[str, list[str]] = field(default_factory=dict)  # each chosen hook, with the TENSORS that it stores
-    modes: Modes = field(default_factory=Modes)
-    target: int | str = "predicted"
-    reduce: str = "none"
-    axes: Any = None  # validated to a list of axis names, empty when unset
-    attribution: Any = None  # validated to a list of method names
-    attribution_options: dict[str, Any] = field(default_factory=dict)  # keyword arguments, by method
-    metrics: Any = None  # validated to a list of metric names
-    device: str = "auto"
-    precision: str = "float32"
-    tf32: bool = False
-    dtype: str = "auto"  # validated to float64 under precision=float64, else to float32
-    compression: str = "none"
-    batch_size: int | str = "auto"
-    workers: int | str = "auto"
-    seed: int = 0
-    shards: int = 1
-    shard: int | None = None
-    output: str | None = None  # validated to a path
-    overwrite: bool = False
-    strict: bool = False
+    model: ModelConfig = section(
+        ModelConfig,
+        "deit_tiny, resnet18, resnet50, swin_tiny, vit_b_16, lstm, transformer_encoder, any timm name, "
+        "timm, torchvision, hf, custom",
+        Trait.GROUP | Trait.NAME,
+    )
+    dataset: DatasetConfig = section(
+        DatasetConfig, "auto, samples, folder, manifest, arrays, text, synthetic, torchvision, custom", Trait.GROUP
+    )
+    preprocess: PreprocessConfig = section(PreprocessConfig, "of pictures; unset, the model's own")
+    layers: Any = key(
+        None,
+        list_of(checks.text, distinct=True),
+        "blocks.11.attn, blocks.-1, blocks.0-3, blocks.*.attn, **.drop, type:Conv2d, re:PATTERN, @model, "
+        "a list, or glob(...) under -m",
+        Trait.NAME_LIST | Trait.LIST | Trait.PER_RUN,
+    )
+    hook: dict[str, list[str]] = key(  # each chosen hook, with the TENSORS that it stores
+        {},
+        _hooks,
+        "tensor, forward, forward_pre, full_backward, attention, none",
+        Trait.GROUP | Trait.LIST | Trait.PER_RUN,
+    )
+    modes: Modes = section(Modes, "default, train, unfused", Trait.GROUP)
+    target: int | str = key(
+        "predicted",
+        either(one_of("predicted", "label", "loss", "sum"), whole(0), checks.function),
+        "predicted, label, loss, sum, a class index, file.py:fn",
+        Trait.FUNCTION | Trait.PER_RUN,
+    )
+    reduce: str = choice("none", "mean", "max", "cls", "last", traits=Trait.PER_RUN)
+    axes: Any = key(None, list_of(one_of(*AXES)), f"a list of {', '.join(AXES)}", Trait.LIST)
+    attribution: Any = key(
+        None,
+        list_of(either(one_of(*METHODS), checks.matching(r"captum\.\w+", "captum.ClassName")), distinct=True),
+        f"a list of {', '.join(METHODS)}, captum.ClassName",
+        Trait.LIST | Trait.PER_RUN,
+    )
+    attribution_options: dict[str, Any] = key({}, _options, "attribution_options.METHOD.NAME=VALUE")
+    metrics: Any = key(None, list_of(one_of(*METRICS), distinct=True), f"a list of {', '.join(METRICS)}", Trait.LIST)
+    audit: int | str = key(
+        "auto",
+        either(one_of("auto", "all", "none"), whole(1)),
+        "auto, all, none, or how many samples to recompute",
+        Trait.INCIDENTAL,
+    )
+    device: str = key(
+        "auto",
+        either(one_of("auto", "cpu", "cuda", "mps"), checks.matching(r"cuda:[0-9]+", "cuda:N")),
+        "auto, cpu, cuda, cuda:N, mps",
+        Trait.INCIDENTAL,
+    )
+    precision: str = choice("float32", "bfloat16", "float16", "float64")
+    tf32: bool = key(False, flag, "false; true lets a GPU multiply in TF32")
+    dtype: str = choice("auto", "float32", "float16", "float64", traits=Trait.PER_RUN)  # validation settles auto
+    compression: str = choice("none", "gzip", traits=Trait.PER_RUN)
+    batch_size: int | str = key("auto", either(_AUTO, whole(1)), "auto, or a number", Trait.INCIDENTAL)
+    workers: int | str = key("auto", either(_AUTO, whole(0, 1024)), "auto, or a number", Trait.INCIDENTAL)
+    seed: int = key(0, whole(0), "0")
+    shards: int = key(1, whole(1, 10_000), "1; N splits the samples into N jobs", Trait.JOB_WIDE | Trait.INCIDENTAL)
+    shard: int | None = key(
+        None, whole(0), "runs one shard alone, counted from 0", Trait.JOB_WIDE | Trait.INCIDENTAL | Trait.NOT_STORED
+    )
+    output: str | None = key(  # a path, once the run is composed
+        None,
+        _output,
+        "outputs/<date>/<time>/results.h5",
+        Trait.PATH | Trait.JOB_WIDE | Trait.INCIDENTAL | Trait.NOT_STORED,
+    )
+    overwrite: bool = key(
+        False, flag, "false; true replaces an existing file", Trait.JOB_WIDE | Trait.INCIDENTAL | Trait.NOT_STORED
+    )
+    strict: bool = key(False, flag, "false; true exits 3 if a tensor was skipped", Trait.PER_RUN | Trait.INCIDENTAL)
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -98,3 +247,22 @@ class Run:
     overrides: tuple[str, ...]  # as typed, with each sweep narrowed to this run's value
     config: Config
     yaml: str  # the resolved config, which hookrun runs as it is
+
+
+def _declarations(keys: Any, prefix: str = "") -> Iterator[tuple[str, Declaration]]:
+    for member in fields(keys):
+        yield prefix + member.name, member.metadata["key"]
+        if is_dataclass(value := getattr(keys, member.name)):
+            yield from _declarations(value, f"{prefix}{member.name}.")
+
+
+KEYS = dict(_declarations(Config()))  # by dotted name, each section before its own keys
+
+
+def keys_with(traits: Trait) -> tuple[str, ...]:
+    """The dotted names of the keys that have any of these traits."""
+    return tuple(name for name, declared in KEYS.items() if declared.traits & traits)
+
+
+PER_RUN = keys_with(Trait.PER_RUN)
+NOT_IN_FINGERPRINT = keys_with(Trait.INCIDENTAL | Trait.MOVABLE)

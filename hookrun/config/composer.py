@@ -62,7 +62,7 @@ class Composer:
         spare = self._spare_keys(values, settings, f"{base}{values}", composed)
         values = {key: value for key, value in self._resolve(values, composed).items() if key not in spare}
         config = validate(values)
-        portable = {key: value for key, value in asdict(config).items() if key not in ("output", "shard", "overwrite")}
+        portable = {key: value for key, value in asdict(config).items() if key not in keys.NOT_STORED}
         config.output = config.output or self._output(settings, sweeping)
         return Run(index, tuple(setting.text for setting in settings), config, dump_yaml(portable))
 

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from hookrun.common.messages import log
 from hookrun.common.schema import Config, Run
 from hookrun.config.composer import Composer
-from hookrun.config.keys import JOB_WIDE, NAME_LISTS
+from hookrun.config.keys import JOB_WIDE, LISTS, NAME_LISTS
 from hookrun.config.overrides import MAX_RUNS, Argument, Setting, parse_argument
 from hookrun.errors import BadInput
 
@@ -104,7 +104,7 @@ class Grid:
             raise BadInput(f"{argument.key} holds for the whole job and its one file, so it cannot be swept.")
         if not self.sweeping:
             values = argument.text.partition("=")[2]
-            takes_list = argument.key in (*NAME_LISTS, "hook", "attribution", "metrics", "axes") and "(" not in values
+            takes_list = argument.key in (*NAME_LISTS, *LISTS) and "(" not in values
             other = f", or type '{argument.key}=[{values}]' for one run with all" if takes_list else ""
             fix = "Add -m for one run a value" if self._can_sweep else "This command takes one value"
             raise BadInput(f"{argument.text} is a sweep. {fix}{other}.")

@@ -1,23 +1,22 @@
-"""What the schema does not say about its keys, and nested dicts of them."""
+"""The schema's keys by trait, and nested dicts of their values."""
 
 import re
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from hookrun.common.schema import Config
+from hookrun.common.schema import Config, Trait, keys_with
 
 Values = dict[str, Any]
 
-GROUPS = ("model", "dataset", "hook", "modes")
-JOB_WIDE = ("output", "shards", "shard", "overwrite")
-
-# Values that are read as typed: neither YAML nor Hydra may turn `1.10` into 1.1, or choke on `(`.
-PATHS = ("output", "dataset.path", "dataset.root", "model.checkpoint")
-FUNCTIONS = ("target", "model.factory", "dataset.factory", "preprocess.factory")
-NAMES = ("model", "model.name", "dataset.name", "dataset.split", "dataset.input_column", "dataset.label_column")
-NAME_LISTS = ("layers", "dataset.classes")
-TEXT = (*PATHS, *FUNCTIONS, *NAMES, *NAME_LISTS)
+GROUPS = keys_with(Trait.GROUP)
+JOB_WIDE = keys_with(Trait.JOB_WIDE)
+NOT_STORED = keys_with(Trait.NOT_STORED)
+LISTS = keys_with(Trait.LIST)
+TEXT = keys_with(Trait.TEXT)
+PATHS = keys_with(Trait.PATH)
+FUNCTIONS = keys_with(Trait.FUNCTION)
+NAME_LISTS = keys_with(Trait.NAME_LIST)
 
 
 def defaults() -> Values:

@@ -1,33 +1,34 @@
 import re
-from dataclasses import fields, is_dataclass
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 
-from hookrun.common.schema import Config
+from hookrun.common.schema import AXES, KEYS, METHODS, METRICS, Config, Trait, keys_with
 from hookrun.config.sources import BUILT_IN
-from hookrun.config.validation import AXES, CHECKS, METHODS, METRICS
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text("utf-8")
 
 
-def schema_keys(section=None, prefix=""):
-    section = section or Config()
-    for field in fields(section):
-        value = getattr(section, field.name)
-        yield from schema_keys(value, f"{field.name}.") if is_dataclass(value) else [prefix + field.name]
-
-
-def test_every_key_is_checked():
-    assert set(schema_keys()) == set(CHECKS)
-
-
 def test_every_key_and_option_is_documented(hookrun_cli):
-    keys = [key for key in schema_keys() if not key.endswith("_target_")]
+    keys = [key for key, declared in KEYS.items() if declared.check and not key.endswith("_target_")]
     options = [path.stem for path in BUILT_IN.glob("*/*.yaml") if path.parent.name != "experiment"]
     assert [name for name in (*keys, *options, *METHODS, *METRICS, *AXES) if f"`{name}`" not in MANUAL] == []
-    words = re.findall(r"\w+", hookrun_cli("--help").out)
-    assert [key for key in (*keys, *METHODS) if key.rpartition(".")[2] not in words] == []
+    listed = re.findall(r"^  ([\w.]+)  +\S", hookrun_cli("--help").out, re.MULTILINE)
+    assert [key for key in keys if key not in listed] == []
+
+
+@pytest.mark.parametrize("group", keys_with(Trait.GROUP))
+def test_the_help_names_a_groups_options(group):
+    options = {path.stem for path in BUILT_IN.glob(f"{group}/*.yaml")} - {"backward"}  # an alias
+    assert options and options <= set(KEYS[group].help.split(", "))
+
+
+def test_every_default_passes_its_own_check():
+    for key, declared in KEYS.items():
+        default = attrgetter(key)(Config())
+        if declared.check and default is not None:
+            assert declared.check(default) == default, key
 
 
 @pytest.mark.parametrize("text", re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL), ids=lambda text: text.split()[1])
