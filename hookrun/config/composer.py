@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.config_loader import ConfigLoader
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -17,9 +17,10 @@ from omegaconf.errors import OmegaConfBaseException
 from hookrun.common.messages import did_you_mean, log
 from hookrun.common.schema import Run
 from hookrun.config import keys
+from hookrun.config.hydra_private import group_exists, hydra_globals
 from hookrun.config.keys import Values
 from hookrun.config.overrides import Setting, quote
-from hookrun.config.sources import PRIMARY, config_loader, hydra_globals
+from hookrun.config.sources import PRIMARY, config_loader
 from hookrun.config.validation import validate
 from hookrun.config.yamltext import dump_yaml
 from hookrun.errors import BadInput
@@ -38,14 +39,14 @@ class Composer:
         self._unread: set[str] = set()
 
     @cached_property
-    def _loader(self) -> ConfigLoaderImpl:
+    def _loader(self) -> ConfigLoader:
         return config_loader(self._root, self._folders, ())
 
     def options(self, group: str) -> list[str]:
         return self._loader.get_group_options(group)
 
     def is_group(self, key: str) -> bool:
-        return "." not in key and (key in keys.GROUPS or self._loader.repository.group_exists(key.partition("@")[0]))
+        return "." not in key and (key in keys.GROUPS or group_exists(self._loader, key.partition("@")[0]))
 
     def hydra_node(self, settings: Sequence[Setting]) -> DictConfig:
         return cast(DictConfig, self._compose(settings)[0].hydra)
@@ -70,7 +71,7 @@ class Composer:
         is_choice = self.is_group(setting.key) and not isinstance(setting.value, dict)
         return is_choice or setting.key.startswith(("hydra.", "hydra/"))
 
-    def hydra_arguments(self, settings: Sequence[Setting]) -> tuple[ConfigLoaderImpl, tuple[str, ...]]:
+    def hydra_arguments(self, settings: Sequence[Setting]) -> tuple[ConfigLoader, tuple[str, ...]]:
         """A loader, and the overrides that it takes: the choices of groups, and Hydra's own keys."""
         chosen = [setting.key for setting in settings if self._is_for_hydra(setting)]
         return config_loader(self._root, self._folders, chosen), self._hydra_overrides(settings)

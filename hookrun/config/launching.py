@@ -6,16 +6,13 @@ import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
-from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from hookrun.common.schema import Run
+from hookrun.config.hydra_private import hydra_globals, launcher_context
 from hookrun.config.keys import escape
-from hookrun.config.sources import hydra_globals
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
 from hookrun.runner.machine import tune_process, visible_cores
 
@@ -51,7 +48,7 @@ def _launch(config: DictConfig, logs: Path, tasks: list[Callable[[], None]]) -> 
     OmegaConf.update(config, "task", 0, force_add=True)
     try:
         with hydra_globals():
-            context = HydraContext(config_loader=cast(Any, _TaskNumbers()), callbacks=Callbacks())
+            context = launcher_context(_TaskNumbers())
             launcher = Plugins.instance().instantiate_launcher(context, _Tasks(pickle.dumps(tasks)), config)
             for outcome in launcher.launch([[f"task={number}"] for number in range(len(tasks))], initial_job_idx=0):
                 if isinstance(failure := outcome.return_value, BaseException):

@@ -9,11 +9,12 @@ from itertools import islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, Quote, QuotedString, RangeSweep
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from hookrun.common.messages import did_you_mean
 from hookrun.config import keys
+from hookrun.config.hydra_private import element_text, element_value, parsed_value
 from hookrun.errors import BadInput
 
 MAX_RUNS = 10_000
@@ -89,7 +90,7 @@ def _read_with_hydra(key: str, raw: str) -> list[tuple[Any, str]] | Glob:
             f"Cannot read {key}={raw[:200]}: {' '.join(reason.split())[:200]}. "
             f"""Write a list as {key}=[a,b], and quote text twice: "{key}='...'"."""
         ) from None
-    sweep = override._value
+    sweep = parsed_value(override)
     if isinstance(sweep, Glob):
         return sweep
     if not override.is_sweep_override():
@@ -105,8 +106,8 @@ def _read_with_hydra(key: str, raw: str) -> list[tuple[Any, str]] | Glob:
         random.Random(0).shuffle(elements)  # the same order each time, so that the sweep can resume
     typed = _split(raw)
     if len(typed) != len(elements) or len(typed) == 1:  # a function made them
-        typed = [Override._get_value_element_as_str(item) for item in elements]
-    return list(zip(map(Override._convert_value, elements), typed, strict=True))
+        typed = [element_text(item) for item in elements]
+    return list(zip(map(element_value, elements), typed, strict=True))
 
 
 def _read_text(key: str, raw: str) -> list[tuple[Any, str]] | Glob:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig, OmegaConf
 
 from hookrun.common.schema import Run
 from hookrun.config.composer import Composer
+from hookrun.config.hydra_private import hydra_globals, show_info
 from hookrun.config.overrides import Setting
-from hookrun.config.sources import PRIMARY, hydra_globals
+from hookrun.config.sources import PRIMARY
 from hookrun.config.yamltext import dump_yaml
 from hookrun.errors import BadInput
 
@@ -39,7 +39,7 @@ def print_info(composer: Composer, settings: Sequence[Setting], topic: str) -> N
     level, handlers = root.level, root.handlers[:]
     try:
         with hydra_globals():
-            Hydra("hookrun", loader).show_info(topic, PRIMARY, list(overrides))
+            show_info(loader, topic, PRIMARY, overrides)
     finally:
         root.setLevel(level)
         root.handlers[:] = handlers

@@ -1,26 +1,19 @@
 """Where Hydra finds configs: the user's files, then hookrun's own, then any timm name."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Any, cast
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.hydra_config import HydraConfig
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.object_type import ObjectType
-from hydra.core.utils import setup_globals
-from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
-from omegaconf import DictConfig, OmegaConf
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from omegaconf import OmegaConf
 
 from hookrun.common.messages import did_you_mean
 from hookrun.common.textfiles import read_text
+from hookrun.config.hydra_private import FolderSource, declared_package, private_loader
 from hookrun.config.keys import GROUPS, Values, defaults
 from hookrun.config.userconfig import normalise
 from hookrun.config.yamltext import MAX_BYTES, parse_yaml
@@ -49,7 +42,7 @@ def find_root_config(name: str | None, folders: Sequence[str]) -> Path | None:
     raise BadInput(f"There is no config file {name} in {' or '.join(places)}.{did_you_mean(name, nearby)}")
 
 
-class _Folder(FileConfigSource):
+class _Folder(FolderSource):
     """A folder of YAML files. Those of a user are normalised as they are read."""
 
     def __init__(self, path: Path | str, chosen: Collection[str] = ()) -> None:
@@ -80,10 +73,7 @@ class _Folder(FileConfigSource):
         return self.load_text(read_text(path, max_bytes=MAX_BYTES), str(path), group, inherits)
 
     def load_text(self, text: str, name: str, group: str, inherits: Collection[str]) -> ConfigResult:
-        try:
-            package = self._get_header_dict(text[:512])["package"]
-        except ValueError:  # a comment that merely starts with @
-            package = None
+        package = declared_package(text)
         if not group or group.partition("/")[0] == "experiment":
             package = package or "_global_"
         is_global = package == "_global_"
@@ -138,55 +128,8 @@ class _Generated(_Folder):
         return self.result(normalise(self.root or {}, "the config", self.chosen, ("config", "schema")), "_global_")
 
 
-class _NoSchemas(FileConfigSource):
-    def load_config(self, config_path: str) -> ConfigResult:
-        raise ConfigLoadError(config_path)
-
-
-class _Repository(ConfigRepository):
-    """Takes Hydra's own configs from the process-wide ConfigStore, and none that the calling program stored."""
-
-    def __init__(self, search_path: ConfigSearchPath, folders: list[_Folder], generated: _Generated) -> None:
-        self.folders, self.generated = folders, generated
-        super().__init__(search_path)
-
-    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
-        super().initialize_sources(config_search_path)
-        *searched, store = [
-            _Folder(source.path, self.generated.chosen) if source.scheme() == "file" else source
-            for source in self.sources
-        ]
-        self.sources = [*self.folders, *searched, self.generated, store]
-
-    def get_schema_source(self) -> ConfigSource:
-        return _NoSchemas("schema", "")
-
-    def _find_object_source(self, config_path: str, object_type: ObjectType | None) -> ConfigSource | None:
-        if config_path == "schema" and object_type == ObjectType.CONFIG:
-            return self.generated
-        source = super()._find_object_source(config_path, object_type)
-        return None if source is self.sources[-1] and not config_path.startswith(("hydra/", "_dummy")) else source
-
-
-def config_loader(root: Path | Values | None, folders: Sequence[str], chosen: Collection[str]) -> ConfigLoaderImpl:
-    """A loader of its own, so that a calling program's GlobalHydra is neither needed nor touched."""
+def config_loader(root: Path | Values | None, folders: Sequence[str], chosen: Collection[str]) -> ConfigLoader:
+    """A loader for the user's `root` config and `folders`. `chosen` are the groups that the command line picks."""
     places: list[Path | str] = [*folders, *([root.parent] if isinstance(root, Path) else []), BUILT_IN]
-    search_path = create_config_search_path(None)
-    loader = ConfigLoaderImpl(search_path)
-    loader.repository = _Repository(search_path, [_Folder(place, chosen) for place in places], _Generated(root, chosen))
-    return loader
-
-
-@contextmanager
-def hydra_globals(config: DictConfig | None = None) -> Iterator[None]:
-    """Set the process-wide state that Hydra reads, and put back the caller's. `${hydra:KEY}` reads `config`."""
-    base, current = version.VersionBase.instance(), HydraConfig.instance()
-    before = base.version_base, current.cfg
-    version.setbase("1.3")
-    current.cfg = cast(Any, config)
-    if not OmegaConf.has_resolver("hydra"):
-        setup_globals()
-    try:
-        yield
-    finally:
-        base.version_base, current.cfg = before
+    open_folder = partial(_Folder, chosen=chosen)
+    return private_loader([open_folder(place) for place in places], _Generated(root, chosen), open_folder)

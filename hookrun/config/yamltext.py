@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
-from omegaconf._utils import get_yaml_loader
 
 from hookrun.common.messages import log
+from hookrun.config.hydra_private import yaml_loader
 from hookrun.config.keys import GROUPS, TEXT, Values, escape, map_text
 from hookrun.errors import BadInput
 
@@ -27,7 +27,7 @@ def parse_yaml(text: str, name: str, package: str = "") -> Values:
     text = re.sub(r"\A\s*```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)
     text = re.sub(r"(?m)(^[ \xa0-]+|: ?\xa0+)", lambda found: found[0].replace("\xa0", " "), text)
     try:
-        loader = get_yaml_loader()(text)
+        loader = yaml_loader(text)
         root = loader.get_single_node()
         if root is None:
             log.warning("%s is empty, so it changes nothing.", name)

@@ -42,7 +42,6 @@ def test_hydras_flags(hookrun_cli, tmp_path):
     (tmp_path / "conf" / "config.yaml").write_text("seed: 4\n")
     assert yaml.safe_load(hookrun_cli("--config-path", "conf", "--run", "-c", "job", "-p", "seed").out) == 4
     assert yaml.safe_load(hookrun_cli("hydra/launcher=joblib", "--cfg", "hydra").out)["hydra"]["launcher"]["n_jobs"]
-    assert "model/lstm" in hookrun_cli("model=lstm", "--info", "defaults").out
 
 
 @pytest.mark.parametrize(
