@@ -1,9 +1,10 @@
 """Text files, read as people save them."""
 
-import codecs
+import math
 import os
-import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from hookrun.common.messages import did_you_mean, log
 from hookrun.errors import BadInput
@@ -12,14 +13,8 @@ MAX_BYTES = 256 * 2**20
 MAX_LINE_LENGTH = 1_000_000
 MAX_LINES = 10_000_000
 
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # the last two with a byte-order mark
+_UNMARKED_UTF16 = ["utf_16_le", "utf_16_be"]  # held to files with a zero byte, since almost any bytes decode as these
 
 
 def existing_path(typed: str | os.PathLike[str], key: str) -> Path:
@@ -87,32 +82,14 @@ def _too_long(path: object, line: int) -> BadInput:
 
 
 def _decode(data: bytes, path: object) -> str:
-    declared = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _unmarked_utf16(data)
-    try:
-        return data.decode(declared or "utf-8")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(declared or "utf-8", "replace").count("\n") + 1
-    if b"\0" in data and not declared:
-        return data.decode("latin-1")  # to be refused for its NUL
-    # Valid UTF-8 beside the bad byte means a damaged or mixed file, which Windows-1252 would garble.
-    if declared or not data.decode("utf-8", "ignore").isascii():
-        raise BadInput(f"{path}, line {line} is not valid {(declared or 'utf-8').upper()}. Save the file as UTF-8.")
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        raise BadInput(f"{path}, line {line} is neither UTF-8 nor Windows-1252. Save the file as UTF-8.") from None
-    log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252.", path, line)
-    return text
-
-
-def _unmarked_utf16(data: bytes) -> str | None:
-    """UTF-16 gives itself away by the zero bytes of its ASCII characters, which all fall on one side."""
-    start = data[:8192]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) <= 4 * min(even, odd):
-        return None
-    # Few zeros mean another alphabet, or else UTF-8 with a stray NUL, which reads as text without it.
-    as_utf8 = start.decode("utf-8", "replace")[:-1]
-    if max(even, odd) < len(start) / 8 and not re.search("[\x01-\x08\ufffd]", as_utf8):
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
+    has_zero = b"\0" in data
+    encodings = _ENCODINGS + _UNMARKED_UTF16 if has_zero else _ENCODINGS
+    # No threshold: a table or a short line need not look like prose. For the same reason, valid UTF-8 goes first.
+    readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
+    reading = min(readings, key=lambda found: has_zero or found.encoding != "utf_8", default=None)
+    if reading is None:
+        raise BadInput(f"{path} is not valid UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8.")
+    if reading.encoding != "utf_8" and not reading.bom and "\0" not in str(reading):
+        name = "Windows-1252" if reading.encoding == "cp1252" else "UTF-16"
+        log.warning("%s is not UTF-8, so it is read as %s. If that garbles it, save it as UTF-8.", path, name)
+    return str(reading)
