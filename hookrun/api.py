@@ -15,19 +15,36 @@ from hookrun.store import Results, open_results
 
 
 def run(model: Any = None, dataset: Any = None, **keys: Any) -> Results:
-    """Record a model's tensors over a dataset, and return the results file, opened.
+    """Record a model's tensors over a dataset into a results file. The model is left as it was.
 
-    `model` is a module, a name or a dict of the `model` keys. `dataset` is a path, a tensor, an array, a dict of
-    them, a `Dataset`, a `DataLoader`, a kind's name or a dict of the `dataset` keys. `target` may be a function.
-    The other keys are the command line's, with groups as dicts. The model is left as it was.
+    Args:
+        model: An `nn.Module`, a name such as `"resnet18"`, or a dict of the `model` keys, such as
+            `{"factory": "my_model.py:build", "checkpoint": "weights.pt"}`. By default, `deit_tiny`.
+        dataset: A path, a tensor or an array, a dict of them, a `Dataset`, a `DataLoader`, `"samples"`, `"synthetic"`,
+            or a dict of the `dataset` keys. By default, samples that suit the model.
+        **keys: The command line's other keys (see `hookrun --help`), with groups as dicts: `layers=["layer4"]`,
+            `modes={"eval": False}`, `output="a.h5"`. `layers` may also hold the model's own modules, and `target` may
+            be a function `fn(output, batch)` that gives one number for each sample.
+
+    Returns:
+        The results file, opened as by `hookrun.open`.
+
+    Raises:
+        BadInput: A key, the model or the data is wrong, or `output` is another job's file.
+        RunFailed: The disk, the memory or the model gave out. Finished work is kept.
+        SkippedUnderStrict: A tensor was skipped under `strict=True`. The file is written.
     """
     supplied = Supplied()
     if isinstance(model, nn.Module):
         if "layers" in keys:
             keys["layers"] = Layers(model).as_patterns(keys["layers"])
         supplied.model, model = model, "custom"
+    elif isinstance(model, Mapping) and model.get("factory"):
+        keys, model = {f"model.{key}": value for key, value in model.items()} | keys, "custom"
     elif not isinstance(model, str | Mapping | None):
-        raise BadInput(f"The model must be an nn.Module or a name, not a {type(model).__name__}.")
+        raise BadInput(
+            f"The model must be an nn.Module, a name or a dict of the model keys, not a {type(model).__name__}."
+        )
     if callable(keys.get("target")):
         supplied.target = keys.pop("target")
     if isinstance(dataset, os.PathLike) or (isinstance(dataset, str) and dataset not in ("samples", "synthetic")):

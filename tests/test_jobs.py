@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hookrun.config.single import runs_from_keys
+from hookrun.config import runs_from_keys
 from hookrun.errors import RunFailed
 from hookrun.job import run_job
 from hookrun.store import open_results, segments

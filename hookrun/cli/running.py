@@ -9,21 +9,20 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import TextIO
 
-from hookrun.common.messages import count
+from hookrun.common.messages import count, printable, printable_lines, wrap
 from hookrun.common.schema import Run
 from hookrun.config import run_from_yaml
 from hookrun.config.composer import Composer
-from hookrun.config.grid import Grid
+from hookrun.config.grid import Grid, config_text, print_info
 from hookrun.config.launching import launch_job
-from hookrun.config.printing import config_text, print_info
 from hookrun.config.sources import find_root_config
 from hookrun.config.stored import refuse_foreign_code
 from hookrun.errors import SkippedUnderStrict
-from hookrun.report.text import printable, printable_lines, wrap
 from hookrun.runner.machine import tune_process
 
 
 def run(arguments: Namespace) -> int:
+    """`hookrun` and `hookrun -m`: compute the results file, and print its report."""
     composer = _composer(arguments)
     grid = Grid(composer, arguments.overrides, arguments.multirun)
     if arguments.info:
@@ -34,7 +33,7 @@ def run(arguments: Namespace) -> int:
         print(printable_lines(config_text(runs, grid.hydra_config(), arguments.cfg, arguments.package)), end="")
         return 0
     tune_process()
-    with _chatter_to_stderr():
+    with _prints_to_stderr():
         runs = grid.with_globs_expanded(runs)
         path = launch_job(runs, grid.hydra_config(), _resuming_command(arguments.argv, runs[0]))
     if path is None:
@@ -60,13 +59,14 @@ def survey(arguments: Namespace) -> int:
     from hookrun.runner.survey import survey_hooks, survey_layers
 
     look, as_lines = (survey_layers, layers_lines) if arguments.command == "layers" else (survey_hooks, hooks_lines)
-    with _chatter_to_stderr():
+    with _prints_to_stderr():
         found = look(run)
     print(json.dumps(found, indent=2) if arguments.json else "\n".join(as_lines(found)))
     return 0
 
 
 def verify(arguments: Namespace) -> int:
+    """`hookrun verify`: recompute rows of a file, and print the differences."""
     from hookrun.store import open_results
 
     compose = partial(run_from_yaml, overrides=arguments.overrides, trust=arguments.trust)
@@ -83,7 +83,7 @@ def verify(arguments: Namespace) -> int:
     tune_process()
     from hookrun.runner.verify import verify as verify_file
 
-    with _chatter_to_stderr():
+    with _prints_to_stderr():
         verification = verify_file(path, runnable, everything=arguments.all)
     print(*wrap(verification.checked), sep="\n")
     for difference in verification.differences:
@@ -96,7 +96,7 @@ def _composer(arguments: Namespace) -> Composer:
     return Composer(find_root_config(arguments.config_name, arguments.folders), arguments.folders)
 
 
-def _chatter_to_stderr() -> redirect_stdout[TextIO]:
+def _prints_to_stderr() -> redirect_stdout[TextIO]:
     """Standard output is for results, also when the user's model prints."""
     return redirect_stdout(sys.stderr)
 

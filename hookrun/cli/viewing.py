@@ -5,13 +5,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from hookrun.common.messages import printable, printable_lines
 from hookrun.errors import BadInput
 from hookrun.report.terminal import contents_lines, report_lines, stored_arrays
-from hookrun.report.text import printable, printable_lines
 from hookrun.store import Results, open_results
 
 
 def show(arguments: Namespace) -> int:
+    """`hookrun show`: print a file's report and contents, or its config."""
     with open_results(arguments.file) as results:
         if arguments.run is not None:
             _keep_run(results, arguments.run)
@@ -26,6 +27,7 @@ def show(arguments: Namespace) -> int:
 
 
 def report(arguments: Namespace) -> int:
+    """`hookrun report`: write a file's HTML page."""
     from hookrun.report.page import write_page
 
     with open_results(arguments.file) as results:

@@ -1,4 +1,4 @@
-"""Checks of one value. Each returns it in the form that the schema promises, or raises `Wrong`."""
+"""Checks of one value. Each returns it in the form that the schema promises, or raises `InvalidValue`."""
 
 import math
 import os
@@ -13,7 +13,7 @@ Check = Callable[[Any], Any]
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-class Wrong(Exception):
+class InvalidValue(Exception):
     """Says what the value must be, and may offer the nearest spelling."""
 
     def __init__(self, expected: str, hint: str = "") -> None:
@@ -22,7 +22,7 @@ class Wrong(Exception):
 
 def flag(value: Any) -> bool:
     if str(value).lower() not in _TRUTHS:
-        raise Wrong("true or false", did_you_mean(str(value), ("true", "false"), 1))
+        raise InvalidValue("true or false", did_you_mean(str(value), ("true", "false"), 1))
     return _TRUTHS[str(value).lower()]
 
 
@@ -33,9 +33,9 @@ def whole(least: int, most: int = 2**63 - 1) -> Check:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or value < least:
-            raise Wrong(f"a whole number, {least} or more")
+            raise InvalidValue(f"a whole number, {least} or more")
         if value > most:
-            raise Wrong(f"at most {most:,}")
+            raise InvalidValue(f"at most {most:,}")
         return value
 
     return check
@@ -43,22 +43,22 @@ def whole(least: int, most: int = 2**63 - 1) -> Check:
 
 def number(value: Any) -> float:
     if type(value) not in (int, float) or not math.isfinite(value):
-        raise Wrong("a number")
+        raise InvalidValue("a number")
     return float(value)
 
 
 def positive(value: Any) -> float:
     if number(value) <= 0:
-        raise Wrong("a number above zero")
+        raise InvalidValue("a number above zero")
     return float(value)
 
 
 def text(value: Any) -> str:
     if type(value) not in (str, int) or value == "" or "\0" in str(value):
         hint = " Put quotes around it: as a number, 1.10 is 1.1." if isinstance(value, float) else ""
-        raise Wrong("a name", hint)
+        raise InvalidValue("a name", hint)
     if re.search("[\ud800-\udfff]", str(value)):
-        raise Wrong("valid UTF-8", " Rename the file, or link to it under another name.")
+        raise InvalidValue("valid UTF-8", " Rename the file, or link to it under another name.")
     return str(value)
 
 
@@ -68,13 +68,13 @@ def path(value: Any) -> str:
 
 def function(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r".+:[^\W\d][\w.]*", value, re.DOTALL):
-        raise Wrong("file.py:function or package.module:function")
+        raise InvalidValue("file.py:function or package.module:function")
     return os.path.expanduser(value)
 
 
 def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict) or not all(isinstance(name, str) for name in value):
-        raise Wrong("names with values, such as {name:value}")
+        raise InvalidValue("names with values, such as {name:value}")
     return value
 
 
@@ -82,7 +82,9 @@ def one_of(*names: str) -> Check:
     def check(value: Any) -> str:
         if (name := str(value).strip().lower()) not in names:
             meant = name.replace("gpu", "cuda")  # whose nearest spelling would be cpu
-            raise Wrong(", ".join(names[:-1]) + " or " * (len(names) > 1) + names[-1], did_you_mean(meant, names, 1))
+            raise InvalidValue(
+                ", ".join(names[:-1]) + " or " * (len(names) > 1) + names[-1], did_you_mean(meant, names, 1)
+            )
         return name
 
     return check
@@ -91,7 +93,7 @@ def one_of(*names: str) -> Check:
 def matching(pattern: str, expected: str) -> Check:
     def check(value: Any) -> str:
         if not re.fullmatch(pattern, str(value)):
-            raise Wrong(expected)
+            raise InvalidValue(expected)
         return str(value)
 
     return check
@@ -103,10 +105,10 @@ def either(*checks: Check) -> Check:
         for candidate in checks:
             try:
                 return candidate(value)
-            except Wrong as wrong:
-                failures.append(wrong)
-        hint = next((wrong.hint for wrong in failures if wrong.hint), "")
-        raise Wrong(", or ".join(wrong.expected for wrong in failures), hint)
+            except InvalidValue as invalid:
+                failures.append(invalid)
+        hint = next((invalid.hint for invalid in failures if invalid.hint), "")
+        raise InvalidValue(", or ".join(invalid.expected for invalid in failures), hint)
 
     return check
 
@@ -128,7 +130,7 @@ def one_or_list(check: Check, lengths: range) -> Check:
         if not isinstance(value, list):
             return check(value)
         if len(value) not in lengths:
-            raise Wrong(f"one value, or a list of {lengths[0]} to {lengths[-1]:,}")
+            raise InvalidValue(f"one value, or a list of {lengths[0]} to {lengths[-1]:,}")
         return [check(item) for item in value]
 
     return check_all

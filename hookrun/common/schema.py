@@ -11,7 +11,7 @@ from enum import Flag, auto
 from typing import Any
 
 from hookrun.common import checks
-from hookrun.common.checks import Check, Wrong, either, flag, list_of, one_of, one_or_list, whole
+from hookrun.common.checks import Check, InvalidValue, either, flag, list_of, one_of, one_or_list, whole
 from hookrun.common.messages import did_you_mean
 
 TENSORS = ("input", "activation", "gradient", "input_gradient", "attention", "attention_gradient")
@@ -83,14 +83,14 @@ _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"
 def _output(value: Any) -> str:
     path = checks.path(value)
     if path.endswith(("/", os.sep)) or os.path.isdir(path):
-        raise Wrong("a file, not a folder", f" Type output={os.path.join(path, 'results.h5')}")
+        raise InvalidValue("a file, not a folder", f" Type output={os.path.join(path, 'results.h5')}")
     return path
 
 
 def _classes(value: Any) -> Any:
     if isinstance(value, dict):
         if {str(index) for index in value.values()} != set(map(str, range(len(value)))):
-            raise Wrong("names with their indices, counted from 0 without a gap")
+            raise InvalidValue("names with their indices, counted from 0 without a gap")
         value = sorted(value, key=lambda name: int(value[name]))
     return one_or_list(checks.text, range(1, 100_001))(value)
 
@@ -102,7 +102,7 @@ def _hooks(value: Any) -> dict[str, list[str]]:
 def _options(value: Any) -> dict[str, Any]:
     for method, options in checks.mapping(value).items():
         if method not in METHODS and not method[:1].isupper():
-            raise Wrong("keyed by method, or by captum's ClassName", did_you_mean(method, METHODS, 1))
+            raise InvalidValue("keyed by method, or by captum's ClassName", did_you_mean(method, METHODS, 1))
         checks.mapping(options)
     return {method: dict(options) for method, options in value.items()}
 

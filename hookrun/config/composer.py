@@ -1,10 +1,11 @@
-"""Composes configs with Hydra: once for each choice of groups, however many runs share it."""
+"""Makes a checked `Run` from settings or from Python's keys. Hydra composes once for each choice of groups."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,11 +19,10 @@ from hookrun.common.messages import did_you_mean, log
 from hookrun.common.schema import Run
 from hookrun.config import keys
 from hookrun.config.hydra_private import group_exists, hydra_globals
-from hookrun.config.keys import Values
+from hookrun.config.keys import Values, validate
 from hookrun.config.overrides import Setting, quote
 from hookrun.config.sources import PRIMARY, config_loader
-from hookrun.config.validation import validate
-from hookrun.config.yamltext import dump_yaml
+from hookrun.config.yamlfiles import dump_yaml
 from hookrun.errors import BadInput
 
 _LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
@@ -34,7 +34,7 @@ class Composer:
     def __init__(self, root: Path | Values | None = None, folders: Sequence[str] = ()) -> None:
         self._root, self._folders = root, folders
         self._composed: dict[tuple[str, ...], tuple[DictConfig, Values]] = {}
-        self._clock = OmegaConf.create()  # holds what ${now:} resolved to, the same for all runs
+        self._resolver_cache = OmegaConf.create()  # holds what ${now:} resolved to, the same for all runs
         self._default_output: str | None = None
         self._unread: set[str] = set()
 
@@ -43,12 +43,14 @@ class Composer:
         return config_loader(self._root, self._folders, ())
 
     def options(self, group: str) -> list[str]:
+        """The names that a config group offers."""
         return self._loader.get_group_options(group)
 
     def is_group(self, key: str) -> bool:
         return "." not in key and (key in keys.GROUPS or group_exists(self._loader, key.partition("@")[0]))
 
     def hydra_node(self, settings: Sequence[Setting]) -> DictConfig:
+        """Hydra's own part of the config."""
         return cast(DictConfig, self._compose(settings)[0].hydra)
 
     def hydra_config(self, settings: Sequence[Setting]) -> DictConfig:
@@ -58,9 +60,10 @@ class Composer:
         return config
 
     def run(self, settings: Sequence[Setting], index: int = 0, *, sweeping: bool = False) -> Run:
+        """The checked run for these settings. `index` is its place in the sweep."""
         composed, base = self._compose(settings)
         values = self._values(settings)
-        spare = self._spare_keys(values, settings, f"{base}{values}", composed)
+        spare = self._user_variables(values, settings, f"{base}{values}", composed)
         values = {key: value for key, value in self._resolve(values, composed).items() if key not in spare}
         config = validate(values)
         portable = {key: value for key, value in asdict(config).items() if key not in keys.NOT_STORED}
@@ -80,6 +83,7 @@ class Composer:
         return tuple(_in_hydras_grammar(setting) for setting in settings if self._is_for_hydra(setting))
 
     def _compose(self, settings: Sequence[Setting]) -> tuple[DictConfig, Values]:
+        """Hydra's config for the chosen groups, and its job keys as plain values."""
         overrides = self._hydra_overrides(settings)
         if overrides not in self._composed:
             try:
@@ -114,6 +118,7 @@ class Composer:
         return f"There is no {group} {option!r}.{did_you_mean(option, options, 1)} The choices: {', '.join(options)}."
 
     def _values(self, settings: Sequence[Setting]) -> Values:
+        """The composed values with the other settings applied, before interpolation."""
         values: Values = keys.map_text(self._compose(settings)[1], str)
         for setting in settings:
             if self._is_for_hydra(setting):
@@ -127,7 +132,7 @@ class Composer:
                 keys.assign(values, setting.key, setting.value)
         return values
 
-    def _spare_keys(self, values: Values, settings: Sequence[Setting], text: str, composed: DictConfig) -> set[str]:
+    def _user_variables(self, values: Values, settings: Sequence[Setting], text: str, composed: DictConfig) -> set[str]:
         """The user's own variables: the keys that an interpolation reads, or that were added with +."""
         unknown = values.keys() - keys.defaults().keys()
         if not unknown:
@@ -151,15 +156,16 @@ class Composer:
         try:
             with hydra_globals(composed):
                 config = OmegaConf.create(needed)
-                OmegaConf.copy_cache(self._clock, config)
+                OmegaConf.copy_cache(self._resolver_cache, config)
                 resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-                OmegaConf.copy_cache(config, self._clock)
+                OmegaConf.copy_cache(config, self._resolver_cache)
                 return values | cast(Values, resolved)
         except (OmegaConfBaseException, RecursionError) as error:
             key = getattr(error, "full_key", "a key")
             raise BadInput(f"Cannot resolve {key}: {_describe(error)} A literal ${{ is written \\${{.") from None
 
     def _output(self, settings: Sequence[Setting], sweeping: bool) -> str:
+        """The default path of the results file, the same for all runs."""
         if self._default_output is None:
             config = self.hydra_config(settings)
             try:
@@ -183,3 +189,40 @@ def _describe(error: BaseException) -> str:
     causes: list[Any] = [error, error.__cause__] if isinstance(error, HydraException) else [error]
     text = " ".join(str(cause).split("\n    full_key")[0] for cause in causes if cause)
     return " ".join(text.split())[:500].rstrip(".") + "."
+
+
+def runs_from_keys(given_keys: Mapping[str, Any]) -> Run:
+    """The run for the command line's keys, with groups as names or dicts. Text is taken literally."""
+    settings = []
+    for key, given in given_keys.items():
+        value = _as_yaml_value(given, key)
+        if value is not None:
+            settings.append(Setting(key, keys.map_text(value, keys.escape), f"{key}={_as_typed(value)}"))
+    return Composer().run(settings)
+
+
+def _as_yaml_value(value: Any, key: str) -> Any:
+    """The value as YAML would hold it."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {name: _as_yaml_value(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return [_as_yaml_value(item, key) for item in value]
+    if hasattr(value, "tolist"):
+        return _as_yaml_value(value.tolist(), key)
+    if key in ("device", "precision", "dtype"):  # torch.device and torch.dtype
+        return str(value).removeprefix("torch.")
+    raise BadInput(f"{key} is stored in the results file, so it must be text, a number, a list or a dict: {value!r}")
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_as_typed(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_typed, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,7 +1,9 @@
-"""The runs that a command asks for: the product of its sweeps, in Hydra's order."""
+"""The runs that a command asks for (the product of its sweeps, in Hydra's order), and `--cfg` and `--info` on them."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from itertools import product
 from typing import Any
 
@@ -11,8 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 from hookrun.common.messages import log
 from hookrun.common.schema import Config, Run
 from hookrun.config.composer import Composer
+from hookrun.config.hydra_private import hydra_globals, show_info
 from hookrun.config.keys import JOB_WIDE, LISTS, NAME_LISTS
 from hookrun.config.overrides import MAX_RUNS, Argument, Setting, parse_argument
+from hookrun.config.sources import PRIMARY
+from hookrun.config.yamlfiles import dump_yaml
 from hookrun.errors import BadInput
 
 
@@ -23,13 +28,13 @@ class Grid:
         self, composer: Composer, overrides: Sequence[str], multirun: bool | None = None, *, can_sweep: bool = True
     ) -> None:
         self._composer, self._can_sweep = composer, can_sweep
-        typed = [self._with_options(parse_argument(override)) for override in overrides]
+        typed = [self._expand_group_glob(parse_argument(override)) for override in overrides]
         hydra = composer.hydra_node(_first_settings(typed))
         self.sweeping = hydra.mode == RunMode.MULTIRUN if multirun is None else multirun
         params = _sweep_params(hydra)
         if params and can_sweep and not self.sweeping:
             log.warning("hydra.sweeper.params is left out of a single run. Add -m to sweep over it.")
-        listed = [self._with_options(parse_argument(param)) for param in params] if self.sweeping else []
+        listed = [self._expand_group_glob(parse_argument(param)) for param in params] if self.sweeping else []
         self._arguments = _without_repeats([*listed, *typed])
         for argument in self._arguments:
             self._check_sweep(argument)
@@ -86,7 +91,7 @@ class Grid:
             swept = [setting.text for setting, given in zip(settings, self._arguments, strict=True) if given.sweeps]
             raise BadInput(f"In the run with {' '.join(swept)}: {error}") from None
 
-    def _with_options(self, argument: Argument) -> Argument:
+    def _expand_group_glob(self, argument: Argument) -> Argument:
         """A glob over a group's options, as a plain sweep."""
         if argument.glob is None or argument.key == "layers":
             return argument
@@ -121,7 +126,7 @@ def _settings(argument: Argument) -> tuple[Setting, ...]:
 
 
 def _without_repeats(arguments: list[Argument]) -> list[Argument]:
-    """The last word on each key. Dicts are merged, and appended groups add up, so those all stay."""
+    """Keeps the last argument for each key. Dicts are merged, and appended groups add up, so those all stay."""
     last: dict[Any, Argument] = {}
     for place, argument in enumerate(arguments):
         adds_up = len(argument.settings) == 1 and isinstance(argument.settings[0].value, dict)
@@ -155,3 +160,32 @@ def _matching_layers(config: Config, argument: Argument) -> list[str]:
     if not (names := [name for name in found if name not in left_out]):
         raise BadInput(f"{argument.text} leaves no layer. `hookrun layers` lists them.")
     return names
+
+
+def config_text(runs: Sequence[Run], config: DictConfig, part: str, package: str | None) -> str:
+    """The `job` config of each run, as one YAML document each; the `hydra` node; or `all` of it."""
+    documents = []
+    for run in runs[:1] if part == "hydra" else runs:
+        values: Any = {} if part == "hydra" else asdict(run.config)
+        if part != "job":
+            values["hydra"] = OmegaConf.to_container(config.hydra, enum_to_str=True)
+            del values["hydra"]["help"], values["hydra"]["hydra_help"]
+        for key in package.split(".") if package and package != "_global_" else ():
+            if not isinstance(values, dict) or key not in values:
+                raise BadInput(f"The config has no key {package}.")
+            values = values[key]
+        title = f"# {' '.join(run.overrides)}\n" if len(runs) > 1 else ""
+        documents.append(title + dump_yaml(values, literal=part == "job"))
+    return "---\n".join(documents)
+
+
+def print_info(composer: Composer, settings: Sequence[Setting], topic: str) -> None:
+    loader, overrides = composer.hydra_arguments(settings)
+    root = logging.getLogger()  # Hydra prints through it, and leaves its handler there
+    level, handlers = root.level, root.handlers[:]
+    try:
+        with hydra_globals():
+            show_info(loader, topic, PRIMARY, overrides)
+    finally:
+        root.setLevel(level)
+        root.handlers[:] = handlers

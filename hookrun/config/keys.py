@@ -1,11 +1,15 @@
-"""The schema's keys by trait, and nested dicts of their values."""
+"""The keys' values as nested dicts: setting them, escaping them, and validating them into a `Config`."""
 
 import re
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, fields
+from functools import reduce
 from typing import Any
 
-from hookrun.common.schema import Config, Trait, keys_with
+from hookrun.common.checks import Check, InvalidValue
+from hookrun.common.messages import did_you_mean
+from hookrun.common.schema import KEYS, METHODS, Config, Trait, keys_with
+from hookrun.errors import BadInput
 
 Values = dict[str, Any]
 
@@ -20,6 +24,7 @@ NAME_LISTS = keys_with(Trait.NAME_LIST)
 
 
 def defaults() -> Values:
+    """Every key with its default."""
     return asdict(Config())
 
 
@@ -67,6 +72,83 @@ def escape(text: str) -> str:
     return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
 
 
-def disarm(text: str) -> str:
+def disable_interpolation(text: str) -> str:
     """Escape each interpolation that is not escaped already."""
     return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", text)
+
+
+def validate(values: Values) -> Config:
+    """The checked config. A key that is absent or null keeps its default."""
+    config = Config()
+    faults = list(_fill_section(config, values, ""))
+    for name in LISTS:
+        *parents, last = name.split(".")
+        section = reduce(getattr, parents, config)
+        if getattr(section, last) is None:
+            setattr(section, last, [])
+    if config.dtype == "auto":
+        config.dtype = "float64" if config.precision == "float64" else "float32"
+    faults = faults or [*_fill_options(config.attribution_options), *_conflicts(config)]
+    if faults:
+        listed = "".join(f"\n  - {fault}" for fault in faults[:20])
+        raise BadInput(faults[0] if len(faults) == 1 else f"The config has {len(faults)} faults:{listed}")
+    return config
+
+
+def _fill_section(section: Any, values: Values, prefix: str) -> Iterator[str]:
+    """Check each value and set it on the dataclass `section`. Yields a message for each fault."""
+    names = [field.name for field in fields(section)]
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in names:
+            yield _unknown(key, value)
+        elif value is None:
+            continue
+        elif check := KEYS[key].check:
+            yield from _checked(vars(section), name, value, key, check)
+        elif isinstance(value, dict):
+            yield from _fill_section(getattr(section, name), value, f"{key}.")
+        else:
+            yield f"{key} is a section: set its keys, such as {key}.{fields(getattr(section, name))[1].name}."
+
+
+def _fill_options(by_method: dict[str, Values]) -> Iterator[str]:
+    """Check the options of hookrun's own attribution methods. captum checks those of its own."""
+    for method, options in by_method.items():
+        for name, value in options.items() if method in METHODS else ():
+            key, known = f"attribution_options.{method}.{name}", METHODS[method]
+            if name in known:
+                yield from _checked(options, name, value, key, known[name])
+            else:
+                yield f"{key} is no option; {method} has {', '.join(known) or 'none'}.{did_you_mean(name, known)}"
+
+
+def _checked(into: Values, name: str, value: Any, key: str, check: Check) -> Iterator[str]:
+    """Put the checked value `into` a dict, or yield what is wrong with it."""
+    try:
+        into[name] = check(value)
+    except InvalidValue as invalid:
+        yield f"{key} must be {invalid.expected}, not {value!r:.100}.{invalid.hint}"
+
+
+def _unknown(key: str, value: Any) -> str:
+    while isinstance(value, dict) and len(value) == 1:  # `mode.eval`, as typed, rather than `mode`
+        [(inner, value)] = value.items()
+        key = f"{key}.{inner}"
+    known = [*KEYS, "experiment"]
+    elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2].lower()]
+    hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(key.lower(), known, 1)
+    return f"There is no key {key}.{hint or ' `hookrun --help` lists the keys.'}"
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    """A message for each set of values that are valid alone, and not together."""
+    for group in ("model", "dataset"):
+        if not getattr(config, group)._target_:
+            yield f"The {group} has no _target_. Start its YAML from a built-in one: `defaults: [custom, _self_]`."
+    if config.metrics and not config.attribution:
+        yield "metrics measure attribution maps. Add a method, such as attribution=[gradcam]."
+    if config.shard is not None and config.shard >= config.shards:
+        yield f"shard={config.shard} needs shards={config.shard + 1} or more: shards are counted from 0."
+    if config.shard is not None and not config.output:
+        yield "shard= needs output=, the same for every shard, so that they find each other's work."

@@ -54,6 +54,7 @@ class Argument:
 
 
 def parse_argument(text: str) -> Argument:
+    """Read one `KEY=VALUE`, `+KEY=VALUE` or `~KEY`."""
     match = _ARGUMENT.fullmatch(text)
     if not match or (match[3] is None and match[1] != "~"):
         commands = did_you_mean(text, ("layers", "hooks", "show", "report", "verify"), 1)
@@ -80,6 +81,7 @@ def quote(value: Any) -> str:
 
 
 def _read_with_hydra(key: str, raw: str) -> list[tuple[Any, str]] | Glob:
+    """Each value with its text, or a glob, by Hydra's grammar."""
     try:
         [override] = OverridesParser.create().parse_overrides([f"key={raw}"])
     except (HydraException, RecursionError) as error:
@@ -111,6 +113,7 @@ def _read_with_hydra(key: str, raw: str) -> list[tuple[Any, str]] | Glob:
 
 
 def _read_text(key: str, raw: str) -> list[tuple[Any, str]] | Glob:
+    """Each value with its text, or a glob, for a key that is read as typed."""
     read: Callable[[str], Any] = _read_names if key in keys.NAME_LISTS else _read_name
     call = None if os.path.exists(raw) and key in keys.PATHS else _CALL.fullmatch(raw)
     if call and call[1] == "glob":

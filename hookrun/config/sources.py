@@ -15,8 +15,7 @@ from hookrun.common.messages import did_you_mean
 from hookrun.common.textfiles import read_text
 from hookrun.config.hydra_private import FolderSource, declared_package, private_loader
 from hookrun.config.keys import GROUPS, Values, defaults
-from hookrun.config.userconfig import normalise
-from hookrun.config.yamltext import MAX_BYTES, parse_yaml
+from hookrun.config.yamlfiles import MAX_BYTES, adapt_for_hydra, parse_yaml
 from hookrun.errors import BadInput
 
 PRIMARY = "_hookrun_"  # includes the two below, so that either may be called `config`
@@ -43,7 +42,7 @@ def find_root_config(name: str | None, folders: Sequence[str]) -> Path | None:
 
 
 class _Folder(FolderSource):
-    """A folder of YAML files. Those of a user are normalised as they are read."""
+    """A folder of YAML files. A user's are adapted for Hydra as they are read."""
 
     def __init__(self, path: Path | str, chosen: Collection[str] = ()) -> None:
         super().__init__("hookrun" if path == BUILT_IN else "user", os.path.abspath(path))
@@ -79,7 +78,7 @@ class _Folder(FolderSource):
         is_global = package == "_global_"
         values = parse_yaml(text, name, "" if is_global else package or group)
         if is_global and (self.provider == "user" or group.startswith("experiment")):
-            values = normalise(values, name, self.chosen, inherits)
+            values = adapt_for_hydra(values, name, self.chosen, inherits)
         return self.result(values, package)
 
     def result(self, values: Values, package: str | None = None) -> ConfigResult:
@@ -125,7 +124,9 @@ class _Generated(_Folder):
     def _user_root(self) -> ConfigResult:
         if isinstance(self.root, Path):
             return _Folder(self.root.parent, self.chosen).load_file(self.root, group="")
-        return self.result(normalise(self.root or {}, "the config", self.chosen, ("config", "schema")), "_global_")
+        return self.result(
+            adapt_for_hydra(self.root or {}, "the config", self.chosen, ("config", "schema")), "_global_"
+        )
 
 
 def config_loader(root: Path | Values | None, folders: Sequence[str], chosen: Collection[str]) -> ConfigLoader:

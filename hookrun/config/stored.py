@@ -1,4 +1,4 @@
-"""The config in a results file, which may come from a stranger."""
+"""Turns the config in a results file back into a run. The file may come from a stranger, so it is not trusted."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,10 @@ from typing import Any
 
 from hookrun.common.schema import Config, Run
 from hookrun.config.composer import Composer
-from hookrun.config.keys import GROUPS, disarm, map_text
+from hookrun.config.keys import GROUPS, disable_interpolation, map_text
 from hookrun.config.overrides import parse_argument
 from hookrun.config.sources import BUILT_IN
-from hookrun.config.yamltext import parse_yaml
+from hookrun.config.yamlfiles import parse_yaml
 from hookrun.errors import BadInput
 
 _RISKY_OPTION = re.compile("trust|remote|weights_only|kernel|download|code|path|file|url|implementation")
@@ -25,7 +25,7 @@ def run_from_yaml(text: str, overrides: Sequence[str], *, trust: bool) -> Run:
         for group in GROUPS:
             if not isinstance(values.get(group, {}), dict):
                 raise BadInput(f"The stored config names another config for `{group}`. Pass --trust to read it.")
-        values = map_text(values, disarm)
+        values = map_text(values, disable_interpolation)
     arguments = [parse_argument(override) for override in overrides]
     for argument in arguments:
         if argument.sweeps:
@@ -34,6 +34,7 @@ def run_from_yaml(text: str, overrides: Sequence[str], *, trust: bool) -> Run:
 
 
 def refuse_foreign_code(config: Config) -> None:
+    """Raise if running the config could run code that is not hookrun's."""
     if named := next(_foreign_code(config), None):
         raise BadInput(
             f"The config names {named}, which could run code that is not hookrun's. If you trust it, pass --trust."

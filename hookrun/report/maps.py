@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.report.gallery import MOST_SAMPLES
-from hookrun.report.reading import depth, meanings, row_bytes
+from hookrun.common.verdicts import module_name
 from hookrun.store import Array, RunResults
 
 Floats = NDArray[np.float32]
 
+MOST_SAMPLES = 16
 WHOLE_MODEL = "(input)"
 NOT_FINITE = 255  # the other bytes run from a map's low end to its high end
 _LONGEST_SIDE = 112
@@ -58,6 +58,7 @@ class Drawing:
 
 
 def drawings(run: RunResults) -> Iterator[Drawing]:
+    """Every way to draw the run's stored tensors."""
     for method, array in run.attributions.items():
         if _is_tensor(method, array):
             yield Drawing(run, WHOLE_MODEL, method, array, "Summed over any channels or features.", 1, _summed)
@@ -67,11 +68,11 @@ def drawings(run: RunResults) -> Iterator[Drawing]:
             is_link = any(other.startswith(f"{name}.") for other in tensors)
             if kind in _NOT_MAPS or is_link or not _is_tensor(name, array):
                 continue
-            if kind == "attention" or (kind == "activation" and meanings(array)[-2:] == ["query", "key"]):
+            if kind == "attention" or (kind == "activation" and axis_names(array)[-2:] == ["query", "key"]):
                 yield from _attention_drawings(run, layer, name, array)
             elif kind not in ("activation", "gradient"):
                 yield Drawing(run, layer, name, array, "At the layer's own resolution.", 0, _summed)
-            elif _position_axes(meanings(array)):
+            elif _position_axes(axis_names(array)):
                 caption = f"The length of the {kind}'s vector at each position. This is no attribution."
                 yield Drawing(run, layer, f"{name} size", array, caption, 4, _length)
 
@@ -116,7 +117,7 @@ def _position_axes(axes: list[str]) -> list[int]:
 
 def _by_position(drawing: Drawing, values: Floats) -> Floats:
     """The values with their positions first, and all other axes as one."""
-    positions = _position_axes(meanings(drawing.array)) or ([0] if values.ndim == 1 else [])
+    positions = _position_axes(axis_names(drawing.array)) or ([0] if values.ndim == 1 else [])
     if not positions:
         raise CannotDraw("Its axes are not known to be a height and a width, or tokens. Name them with axes=[...].")
     moved = np.moveaxis(values, positions, range(len(positions)))
@@ -165,3 +166,17 @@ def _quantise(values: Floats, signed: bool) -> dict[str, Any]:
         "flat": low == high,
         "bytes": base64.b64encode(levels.tobytes()).decode(),
     }
+
+
+def axis_names(array: Array) -> list[str]:
+    """The axes after the sample's, without the number that tells apart two sizes of one meaning."""
+    return [re.sub(r"_\d+$", "", axis) for axis in array.axes[1:]]
+
+
+def row_bytes(array: Array) -> int:
+    return array.nbytes // max(1, len(array))
+
+
+def depth(run: RunResults, layer: str) -> float:
+    """Sorts layers in the order in which they run. Those that never do come last."""
+    return float(run.provenance.get("outline", {}).get("depth", {}).get(module_name(layer), math.inf))

@@ -2,29 +2,32 @@
 
 import base64
 import hashlib
+import json
 import os
 from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
 
 import hookrun
-from hookrun.common.messages import RunLabels, count, some
+from hookrun.common.messages import RunLabels, count, printable_lines, some
 from hookrun.errors import BadInput, RunFailed
-from hookrun.report.depth import sizes_by_depth
-from hookrun.report.figures import facts, metric_table
-from hookrun.report.gallery import sample_count
-from hookrun.report.summary import by_cause, untrained_models
-from hookrun.report.text import printable_lines
-from hookrun.report.viewer import viewer_data
-from hookrun.store import Results
+from hookrun.report.sizes import sizes_by_depth
+from hookrun.report.terminal import by_cause, untrained_models
+from hookrun.report.viewer import sample_count, viewer_data
+from hookrun.store import Results, RunResults
 
 _SIGNATURE = b'<meta name="generator" content="hookrun'
 _MOST_RUNS = 500
 _MOST_CHARACTERS = 4000
+_MOST_METRICS = 2000
+_MOST_VALUES = 200_000
+_MOST_PROVENANCE_ROWS = 200
 
 
 def write_page(results: Results, path: Path, *, overwrite: bool = False) -> None:
@@ -52,13 +55,14 @@ def _is_page(path: Path) -> bool:
 
 
 def render_page(results: Results) -> str:
+    """The page's HTML."""
     runs, label = results.runs[:_MOST_RUNS], RunLabels(results.runs)
     labels = {run.index: label(run) for run in runs}
     assets = resources.files("hookrun.report") / "assets"
     script = (assets / "page.js").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(counted=count, some=some)
-    environment.globals["facts"] = facts
+    environment.globals["provenance_table"] = provenance_table
     models = [model if isinstance(model := run.provenance.get("model"), dict) else {} for run in runs]
     series, layers_left_out = sizes_by_depth(runs)
     metric_names, scores = metric_table(runs)
@@ -90,3 +94,42 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
     return printable_lines(value[:_MOST_CHARACTERS]) + "…" * (len(value) > _MOST_CHARACTERS)
+
+
+class Scores(NamedTuple):
+    """The mean of each metric over the samples, for one map."""
+
+    run: int
+    layer: str
+    method: str
+    means: dict[str, float]
+
+
+def metric_table(runs: Sequence[RunResults]) -> tuple[list[str], list[Scores]]:
+    """The names of the metrics, and a row for each map."""
+    rows: dict[tuple[int, str, str], Scores] = {}
+    stored = [(run, path) for run in runs for path in run.metrics if not path.endswith("_fired")]
+    for run, path in stored[:_MOST_METRICS]:
+        array = run.metrics[path]
+        if array.ndim == 1 and array.dtype.kind == "f":
+            layer, _, name = path.rpartition("/")
+            method, _, metric = name.rpartition(".")
+            values = np.asarray(array[:: len(array) // _MOST_VALUES + 1], np.float64)
+            finite = values[np.isfinite(values)]
+            row = rows.setdefault((run.index, layer, method), Scores(run.index, layer, method, {}))
+            row.means[metric] = float(finite.mean()) if finite.size else float("nan")
+    return sorted({metric for row in rows.values() for metric in row.means}), list(rows.values())
+
+
+def provenance_table(provenance: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Nested provenance as dotted names, each with its value."""
+    shown = {name: value for name, value in provenance.items() if name not in ("job", "outline")}  # for programs
+    return list(_flatten(shown, ""))[:_MOST_PROVENANCE_ROWS]
+
+
+def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, dict) and value and prefix.count(".") < 3:
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif value not in (None, {}, []):
+            yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,21 +1,54 @@
-"""A results file, and a survey of a model, as lines for the terminal."""
+"""The report's rows grouped by cause, and a results file or a model's layers as lines for the terminal."""
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from hookrun.common.messages import RunLabels, count, some
+from hookrun.common.messages import RunLabels, count, printable, some, table, wrap
 from hookrun.common.verdicts import ReportRow
-from hookrun.report.summary import Group, by_cause, untrained_models
-from hookrun.report.text import printable, table, wrap
 from hookrun.store import Array, Results, RunResults
 
 MOST_ROWS = 40
 _MOST_RUNS = 12
 _MOST_FIXES = 3
 _FIRED_NOTES = {"repaired": "repaired", "warning": "with a warning"}
+OUTCOMES = ("skipped", "partial", "warning", "repaired", "fired")
+
+
+@dataclass
+class CauseGroup:
+    """The rows that share an outcome and a cause."""
+
+    outcome: str
+    cause: str
+    rows: list[ReportRow] = field(default_factory=list)
+
+    @property
+    def fixes(self) -> dict[str, list[ReportRow]]:
+        fixes: dict[str, list[ReportRow]] = {}
+        for row in self.rows:
+            if row.fix:
+                fixes.setdefault(row.fix, []).append(row)
+        return fixes
+
+
+def by_cause(rows: Iterable[ReportRow]) -> list[CauseGroup]:
+    """The gravest outcomes first, and among them the commonest causes."""
+    groups: dict[tuple[str, str], CauseGroup] = {}
+    for row in rows:
+        key = (row.outcome, row.cause)
+        groups.setdefault(key, CauseGroup(*key)).rows.append(row)
+    rank = {name: place for place, name in enumerate(OUTCOMES)}
+    return sorted(groups.values(), key=lambda group: (rank.get(group.outcome, -1), -len(group.rows)))
+
+
+def untrained_models(runs: Iterable[RunResults]) -> list[str]:
+    """The names of the models that had random weights."""
+    models = (run.provenance.get("model") for run in runs)
+    return [str(model.get("name")) for model in models if isinstance(model, dict) and model.get("weights") == "random"]
 
 
 def report_lines(results: Results, *, everything: bool = False) -> Iterator[str]:
@@ -64,11 +97,12 @@ def _totals(rows: Sequence[ReportRow]) -> str:
     statuses, outcomes = Counter(row.status for row in rows), Counter(row.outcome for row in rows)
     notes = [f"{outcomes[name]:,} {words}" for name, words in _FIRED_NOTES.items() if outcomes[name]]
     parts = [f"{statuses['fired']:,} fired" + (f" ({', '.join(notes)})" if notes else "")]
-    parts += [f"{statuses['partial']:,} partial"] * bool(statuses["partial"])
+    if statuses["partial"]:
+        parts.append(f"{statuses['partial']:,} partial")
     return f"{count(len(rows), 'tensor')}: {', '.join(parts)}, {statuses['skipped']:,} skipped."
 
 
-def _explain(group: Group, sweep: bool, everything: bool) -> Iterator[str]:
+def _explain(group: CauseGroup, sweep: bool, everything: bool) -> Iterator[str]:
     rows = group.rows
     where = some(row.tensor for row in rows)
     if layers := some(row.layer for row in rows if row.layer):
@@ -100,6 +134,7 @@ def stored_arrays(run: RunResults) -> Iterator[tuple[str, Array]]:
 
 
 def contents_lines(results: Results, *, everything: bool = False) -> Iterator[str]:
+    """A table of each run's arrays."""
     room = sys.maxsize if everything else MOST_ROWS
     for run in results.runs:
         arrays = list(islice(stored_arrays(run), room))
@@ -117,6 +152,8 @@ def _describe(path: str, array: Array) -> tuple[str, str, str]:
 
 
 def layers_lines(layers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """What `hookrun layers` prints."""
+
     def shape(layer: Mapping[str, Any]) -> str:
         return "-" if layer["shape"] is None else "x".join(map(str, layer["shape"])) or "scalar"
 
@@ -144,6 +181,7 @@ def layers_lines(layers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
 
 def hooks_lines(hooks: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """What `hookrun hooks` prints."""
     if not hooks:
         yield "The model has no hooks."
         return

@@ -1,21 +1,25 @@
-"""The data behind the page's map viewer, within a fixed size however large the file."""
+"""The data behind the page's viewer: the first samples and their maps, within a fixed size however large the file."""
 
+import base64
+import io
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from hookrun.report.gallery import first_samples, target_name
-from hookrun.report.maps import CannotDraw, drawings
-from hookrun.report.reading import Allowance
-from hookrun.report.text import printable
+from hookrun.common.messages import printable
+from hookrun.report.maps import MOST_SAMPLES, CannotDraw, drawings
 from hookrun.store import RunResults
 
 _PAGE_BYTES = 6_500_000
 _READ_BYTES = 1 << 30
 _MOST_MAPS = 500
 _MOST_REFUSALS = 8  # a smaller map may fit after a large one has not, but each try takes time
+_MOST_CHARACTERS = 200
+_LONGEST_SIDE = 224
+_TARGETS = {"predicted": "the prediction", "label": "the label", "loss": "the loss", "sum": "the output's sum"}
 
 
 class _Pool:
@@ -25,11 +29,14 @@ class _Pool:
         self.values: list[Any] = []
         self.refusals = 0
         self._places: dict[str, int] = {}
-        self._room = Allowance(_PAGE_BYTES)
+        self._bytes_left = _PAGE_BYTES
 
     def add(self, value: Any) -> int | None:
+        """The value's place in `values`, or None if the page has no room for it."""
         text = json.dumps(value)
-        if text not in self._places and self._room.spend(len(text) + 5 * sum(map(text.count, "<>&'"))):
+        size = len(text) + 5 * sum(map(text.count, "<>&'"))  # the page escapes these
+        if text not in self._places and size <= self._bytes_left:
+            self._bytes_left -= size
             self._places[text] = len(self.values)
             self.values.append(value)
         self.refusals += text not in self._places
@@ -37,7 +44,8 @@ class _Pool:
 
 
 def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str, Any]:
-    pool, reading = _Pool(), Allowance(_READ_BYTES)
+    """What page.js draws. `labels` names the runs, by index."""
+    pool, read_bytes_left = _Pool(), _READ_BYTES
     galleries: dict[int, int | None] = {}
     found = [drawing for run in runs for drawing in drawings(run)]
     maps: dict[int, dict[str, Any]] = {}
@@ -45,8 +53,9 @@ def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str,
         index = drawing.run.index
         if pool.refusals > _MOST_REFUSALS:
             break
-        if not reading.spend(drawing.bytes_to_read):
+        if drawing.bytes_to_read > read_bytes_left:
             continue
+        read_bytes_left -= drawing.bytes_to_read
         if index not in galleries:
             galleries[index] = pool.add(first_samples(drawing.run))
         entry: dict[str, Any] = {"run": index, "layer": printable(drawing.layer), "method": printable(drawing.method)}
@@ -72,3 +81,63 @@ def _colours(name: str) -> list[list[int]]:
     from matplotlib import colormaps
 
     return list(colormaps[name](np.linspace(0, 1, 255), bytes=True)[:, :3].tolist())
+
+
+def sample_count(run: RunResults) -> int:
+    return len(run.samples["id"]) if "id" in run.samples else 0
+
+
+def first_samples(run: RunResults) -> list[dict[str, Any]]:
+    """For each, its picture or its tokens, and its caption."""
+    return [_sample(run, index) for index in range(min(MOST_SAMPLES, sample_count(run)))]
+
+
+def _sample(run: RunResults, index: int) -> dict[str, Any]:
+    sample: dict[str, Any] = {"id": _short(run.samples["id"][index])}
+    for column, names in (("label", "class_names"), ("prediction", "output_names")):
+        if column in run.samples and run.samples[column].ndim == 1:
+            sample[column] = _class_name(run, names, run.samples[column][index])
+    if (
+        "label" in sample
+        and "prediction" in sample
+        and "class_names" not in run.samples
+        and "output_names" in run.samples
+    ):
+        sample["prediction"] += f" (class {run.samples['prediction'][index]})"  # to be compared with the label
+    if "predicted_token" in run.samples:
+        sample["prediction"] = f"“{_short(run.samples['predicted_token'][index])}”"
+    if "image" in run.previews and index < len(run.previews["image"]):
+        sample["picture"] = _data_url(run.previews["image"].row(index))
+    if "tokens" in run.samples:
+        sample["tokens"] = [_short(token) for token in run.samples["tokens"].row(index)]
+    return sample
+
+
+def target_name(run: RunResults) -> str:
+    """What the run's gradients are of, in a few words."""
+    if "target" in run.provenance.get("supplied", ()):
+        return "your own function"
+    target = run.provenance.get("job", {}).get("config", {}).get("target", "")
+    if isinstance(target, int):
+        return _class_name(run, "output_names", np.int64(target))
+    return _TARGETS.get(target) or _short(target)
+
+
+def _short(text: object) -> str:
+    shown = printable(text)
+    return shown if len(shown) <= _MOST_CHARACTERS else shown[:_MOST_CHARACTERS] + "…"
+
+
+def _class_name(run: RunResults, names: str, value: Any) -> str:
+    is_index = isinstance(value, np.integer)
+    if is_index and names in run.samples and 0 <= value < len(run.samples[names]):
+        return _short(run.samples[names][value])
+    return f"class {value}" if is_index else f"{value:.4g}" if isinstance(value, np.floating) else _short(value)
+
+
+def _data_url(pixels: Any) -> str:
+    picture = Image.fromarray(np.moveaxis(np.asarray(pixels, np.uint8), 0, -1))
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

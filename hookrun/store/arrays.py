@@ -13,7 +13,7 @@ from hookrun.common.messages import did_you_mean
 from hookrun.common.records import SEQUENCE_AXES
 from hookrun.common.verdicts import ReportRow
 from hookrun.errors import BadInput
-from hookrun.store.source import Source, decoded
+from hookrun.store.source import ResultsFile, decoded
 
 _SCALE_ATTRS = ("DIMENSION_LIST", "DIMENSION_LABELS")
 
@@ -26,9 +26,9 @@ class NotStored(BadInput, KeyError, AttributeError):
 
 
 class Array:
-    """One dataset. It is indexed as NumPy's arrays are, and reads only the samples asked for."""
+    """One stored array, with the samples on axis 0. It is indexed as in NumPy, and reads only the samples asked for."""
 
-    def __init__(self, source: Source, path: str) -> None:
+    def __init__(self, source: ResultsFile, path: str) -> None:
         self.path = path
         self._source = source
         self._opened: tuple[int, Any] = (0, None)
@@ -73,6 +73,7 @@ class Array:
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """The array's attributes, such as `grid`, `prefix_tokens` and `input_size`."""
         with self._source.reading():
             attrs = self._dataset.attrs
             return {name: np.asarray(attrs[name]).tolist() for name in attrs if name not in _SCALE_ATTRS}
@@ -106,7 +107,11 @@ class Array:
             raise self._source.damaged(str(error)) from None
 
     def row(self, index: int) -> Any:
-        """One sample's tensor without its padding, by `<name>_shape` or by the samples' mask."""
+        """One sample's tensor without its padding, by `<name>_shape` or by the samples' mask.
+
+        Args:
+            index: The sample's place in the file.
+        """
         if (sizes := self._source.find(f"{self.path}_shape")) is not None:
             return self[(index, *map(slice, sizes[index].tolist()))]
         values, mask = self[index], self._source.find(f"{self._samples_path}/mask")
@@ -116,7 +121,15 @@ class Array:
         return values
 
     def at_input_size(self, index: int, size: Sequence[int] | None = None) -> NDArray[np.float32]:
-        """One sample's map, resized bilinearly to the picture that the model saw, or to `size` (height, width)."""
+        """One sample's map, resized bilinearly. Tokens are first laid out on their grid.
+
+        Args:
+            index: The sample's place in the file.
+            size: (height, width). By default, the size of the picture that the model saw.
+
+        Raises:
+            BadInput: The array is not a map of a picture.
+        """
         attrs, values = self.attrs, np.asarray(self.row(index), np.float32)
         size = attrs.get("input_size") if size is None else size
         if "grid" in attrs and self.axes[-1].startswith(("token", "key")):
@@ -128,7 +141,11 @@ class Array:
         return values
 
     def to_xarray(self, samples: Any = slice(None)) -> Any:
-        """The given samples, read into an `xarray.DataArray` with named axes and the samples' ids."""
+        """Read samples into an `xarray.DataArray`, with named axes and the samples' ids.
+
+        Args:
+            samples: An index, a slice, a list of indices or a mask. By default, all.
+        """
         rows = np.atleast_1d(np.arange(len(self))[samples])
         coords = {}
         if self.axes[0] == "sample":
@@ -137,7 +154,11 @@ class Array:
         return _xarray().DataArray(self[rows], dims=self.axes, coords=coords, name=name, attrs=self.attrs)
 
     def to_torch(self, labels: bool = False) -> Any:
-        """A torch `Dataset` of the rows, or of (row, label) pairs. It works with a `DataLoader`'s workers."""
+        """A torch `Dataset` of the rows, which works with a `DataLoader`'s workers.
+
+        Args:
+            labels: Give (row, label) pairs in place of rows.
+        """
         from hookrun.store.torch_rows import RowDataset
 
         return RowDataset(self, self._sample_column("label") if labels else None)
@@ -153,7 +174,7 @@ class Array:
 class Tensors(Mapping[str, Array]):
     """The arrays of one group, by name or as attributes. Those in a group below it are named `group/name`."""
 
-    def __init__(self, source: Source, path: str, rows: Sequence[ReportRow] = ()) -> None:
+    def __init__(self, source: ResultsFile, path: str, rows: Sequence[ReportRow] = ()) -> None:
         self._source, self._path, self._rows = source, path, rows
 
     def __repr__(self) -> str:
@@ -195,7 +216,11 @@ class Tensors(Mapping[str, Array]):
         return self[name]
 
     def to_xarray(self, samples: Any = slice(None)) -> Any:
-        """The given samples of each array, read into an `xarray.Dataset`."""
+        """Read samples of each array into an `xarray.Dataset`.
+
+        Args:
+            samples: An index, a slice, a list of indices or a mask. By default, all.
+        """
         by_sample = {name: array for name, array in self.items() if array.axes[0] == "sample"}
         return _xarray().Dataset({name: array.to_xarray(samples) for name, array in by_sample.items()})
 

@@ -1,26 +1,41 @@
-"""`hookrun.open`: a results file's runs, report and layers."""
+"""`hookrun.open`: a results file's runs, report and layers, and the check of its rows against their checksums."""
 
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from hookrun.common.messages import RunLabels, count, did_you_mean, log
 from hookrun.common.patterns import BY_TYPE, match_names, match_types
 from hookrun.common.verdicts import ReportRow, module_name
 from hookrun.errors import BadInput
-from hookrun.store.arrays import NotStored, Tensors
-from hookrun.store.checksums import damaged_rows
-from hookrun.store.source import Source
+from hookrun.store.arrays import Array, NotStored, Tensors
+from hookrun.store.source import ResultsFile
+
+_READ_BYTES = 64 << 20
 
 
 class RunResults:
-    """One run of a results file. `run["layer4"].activation[:8]` reads eight samples."""
+    """One run of a results file. `run["layer4"].activation[:8]` reads eight samples.
 
-    def __init__(self, source: Source, index: int, rows: list[ReportRow]) -> None:
+    Iterating gives the names of its layers.
+
+    Attributes:
+        index: Its place in the sweep, from 0.
+        rows: Its rows of the report, as named tuples.
+        samples: `id`, `label`, `prediction` and the other arrays that describe each sample.
+        attributions: The maps of the model's input, by method. A layer's maps lie with that layer.
+        metrics: The maps' scores, as `METHOD.METRIC` or `LAYER/METHOD.METRIC`.
+        previews: Small copies of the first samples.
+    """
+
+    def __init__(self, source: ResultsFile, index: int, rows: list[ReportRow]) -> None:
         self.index, self.rows = index, rows
         self._source, self._path = source, f"runs/{index}"
         self.samples = Tensors(source, f"{self._path}/samples")
@@ -33,6 +48,7 @@ class RunResults:
 
     @cached_property
     def overrides(self) -> tuple[str, ...]:
+        """The overrides as they were typed, with each sweep narrowed to this run's value."""
         with self._source.reading():
             return tuple(map(str, self._source.get(self._path).attrs["overrides"]))
 
@@ -43,11 +59,13 @@ class RunResults:
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
+        """What the run was computed with: the model, the data, the device and the libraries' versions."""
         with self._source.reading():
             return dict(json.loads(self._source.read(f"{self._path}/provenance")))
 
     @property
     def report(self) -> list[dict[str, Any]]:
+        """This run's rows of the report as records, for `pandas.DataFrame`."""
         return [row._asdict() for row in self.rows]
 
     @cached_property
@@ -67,7 +85,12 @@ class RunResults:
         return layers
 
     def layers(self, pattern: str | Iterable[str] | None = None) -> dict[str, Tensors]:
-        """The layers asked for, skipped ones included, or those of them that match. `relu` matches `relu@1`."""
+        """The tensors of each layer that the run asked for, skipped ones included, by the layer's name.
+
+        Args:
+            pattern: A layer pattern such as `blocks.*.attn`, or several, to keep only the layers that match.
+                `relu` matches each call to that layer: `relu@0`, `relu@1`.
+        """
         modules = {site: module_name(site) for site in self._rows_by_layer}
         if pattern is None:
             return {site: self[site] for site in modules}
@@ -112,11 +135,19 @@ class RunResults:
 
 
 class Results:
-    """A results file. One that holds a single run also stands for that run: `results["layer4"]`, `results.samples`."""
+    """An open results file. Close it, or use it in a `with` block. Iterating gives its runs.
+
+    One that holds a single run also stands for that run: `results["layer4"]`, `results.samples`.
+
+    Attributes:
+        path: Where the file lies.
+        runs: Its runs, in the sweep's order.
+        rows: The report's rows, as named tuples.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._source = source = Source(path)
+        self._source = source = ResultsFile(path)
         with source.reading():
             columns = [source.read(f"report/{name}") for name in ReportRow._fields]
             self.rows = [ReportRow(*values) for values in zip(*columns, strict=True)]
@@ -138,6 +169,7 @@ class Results:
         self.close()
 
     def close(self) -> None:
+        """Close the file. An array that is read later opens it again."""
         self._source.close()
 
     @property
@@ -146,7 +178,12 @@ class Results:
         return [row._asdict() for row in self.rows]
 
     def select(self, *overrides: str, **values: Any) -> list[RunResults]:
-        """The runs with all these values, typed or by default: `select("modes.eval=false", seed=1)`."""
+        """The runs that have all these values, typed or by default: `select("modes.eval=false", seed=1)`.
+
+        Args:
+            *overrides: Values as on the command line, each `KEY=VALUE`.
+            **values: Values by key.
+        """
         typed = [text for line in overrides for text in re.split(r"\s+(?=[+~]*[\w./@]+=)", line)]
         wanted = [_plain(text).partition("=")[::2] for text in (*typed, *(f"{k}={v}" for k, v in values.items()))]
         known = {key for run in self.runs for key in run._settings} if wanted else set()
@@ -155,7 +192,15 @@ class Results:
         return [run for run in self.runs if all(value in run._settings.get(key, ()) for key, value in wanted)]
 
     def run(self, *overrides: str | int, **values: Any) -> RunResults:
-        """The one run with this index, or with these overrides."""
+        """The one run with this index, or with these values: `run(0)`, `run("seed=1")`, `run(seed=1)`.
+
+        Args:
+            *overrides: An index, which counts from the end if negative, or values as `KEY=VALUE`.
+            **values: Values by key.
+
+        Raises:
+            NotStored: No run matches, or several do.
+        """
         indices = [index for index in overrides if not isinstance(index, str)]
         found = self.select(*(text for text in overrides if isinstance(text, str)), **values)
         return self._only([run for run in found if all(i in (run.index, run.index - len(self.runs)) for i in indices)])
@@ -181,37 +226,59 @@ class Results:
         return self._only([run for run in self.runs if layer in run] or self.runs[:1], f"have {layer}")[layer]
 
     def layers(self, pattern: str | Iterable[str] | None = None) -> dict[str, Tensors]:
-        """The layers that match, where each belongs to only one run."""
+        """The tensors of the layers of all runs, by the layer's name.
+
+        Args:
+            pattern: A layer pattern such as `blocks.*.attn`, or several, to keep only the layers that match.
+
+        Raises:
+            NotStored: Several runs have one of these layers. Choose a run first.
+        """
         patterns = pattern if pattern is None or isinstance(pattern, str) else list(pattern)  # each run reads them
         return {site: self[site] for run in self.runs for site in run.layers(patterns)}
 
     @property
     def samples(self) -> Tensors:
+        """The only run's `id`, `label`, `prediction` and other arrays that describe each sample."""
         return self.run().samples
 
     @property
     def attributions(self) -> Tensors:
+        """The only run's maps of the model's input, by method."""
         return self.run().attributions
 
     @property
     def metrics(self) -> Tensors:
+        """The only run's scores of its maps."""
         return self.run().metrics
 
     @property
     def config(self) -> str:
+        """The only run's resolved config, as YAML."""
         return self.run().config
 
     @property
     def provenance(self) -> dict[str, Any]:
+        """What the only run was computed with."""
         return self.run().provenance
 
     def damaged_rows(self) -> Iterator[tuple[str, int]]:
         """Reads every tensor, and yields the dataset and the row wherever a checksum fails or the tensor is gone."""
-        return damaged_rows(self._source, [run.index for run in self.runs])
+        return _damaged_rows(self._source, [run.index for run in self.runs])
 
 
 def open_results(path: str | os.PathLike[str]) -> Results:
-    """Open a results file. Only its report is read at once, and nothing that it names is run."""
+    """Open a results file. Only its report is read at once, and nothing that it names is run.
+
+    Args:
+        path: A file that `hookrun` or `hookrun.run` wrote.
+
+    Returns:
+        The file's runs and report. Arrays are read when they are sliced.
+
+    Raises:
+        BadInput: The file is missing, unfinished, damaged, or not hookrun's.
+    """
     if not isinstance(path, str | os.PathLike):
         raise BadInput(f"hookrun.open takes the path of a results file, not {path!r:.80}.")
     return Results(Path(path).expanduser())
@@ -221,3 +288,32 @@ def _plain(override: str) -> str:
     """An override without the marks that can be typed in several ways."""
     bare = re.sub(r"""^\++|[\s'"\[\]]""", "", override)
     return re.sub(r"\b(True|False)\b", lambda word: word[0].lower(), bare.replace("=None", "=null"))
+
+
+def _damaged_rows(source: ResultsFile, runs: Iterable[int]) -> Iterator[tuple[str, int]]:
+    seen = set()  # runs share datasets
+    for base in (f"runs/{index}" for index in runs):
+        for group in source.names(f"{base}/checksums"):
+            for name, checksums in Tensors(source, f"{base}/checksums/{group}").items():
+                path = f"{base}/{group}/{name}"
+                dataset = source.find(path)
+                if dataset is None or dataset not in seen:
+                    seen.add(dataset)
+                    yield from ((path, row) for row in _failing_rows(dataset, checksums))
+
+
+def _failing_rows(dataset: Any, checksums: Array) -> Iterator[int]:
+    """The rows whose CRC-32 is not the stored one: all of them, if the dataset is gone or has another length."""
+    if getattr(dataset, "shape", ())[:1] != checksums.shape:
+        yield from range(len(checksums))
+        return
+    step = 1 if dataset.chunks else max(1, _READ_BYTES * len(dataset) // max(1, dataset.nbytes))
+    for start in range(0, len(dataset), step):
+        expected = checksums[start : start + step]
+        try:
+            rows = dataset[start : start + step].reshape(len(expected), -1)
+        except OSError:  # a compressed row that no longer inflates
+            yield from range(start, start + len(expected))
+            continue
+        actual = np.fromiter(map(zlib.crc32, rows), np.uint32)
+        yield from (start + np.flatnonzero(actual != expected)).tolist()

@@ -1,4 +1,4 @@
-"""Opening a results file that may come from a stranger."""
+"""Opens a results file safely: it may be damaged, or come from a stranger."""
 
 import os
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ WORK_SUFFIX = ".partial"
 _BUILT_IN_FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32)
 
 
-class Source:
-    """A results file that opens again in each process, and reaches nothing outside itself."""
+class ResultsFile:
+    """The HDF5 file. It opens again in each process, and follows no link to another file or to a plugin."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -64,12 +64,14 @@ class Source:
             return node
 
     def get(self, path: str) -> Any:
+        """The group or dataset at `path`, which a sound file has."""
         node = self.find(path)
         if node is None:
             raise self.damaged(f"it has no {path}")
         return node
 
     def names(self, path: str) -> list[str]:
+        """The names in the group at `path`; none if there is no such group."""
         with self.reading():
             group = self.find(path)
             return list(group) if isinstance(group, h5py.Group) else []

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from hookrun.report import viewer
-from hookrun.report.depth import sizes_by_depth
-from hookrun.report.figures import metric_table
 from hookrun.report.maps import NOT_FINITE, _quantise, drawings
-from hookrun.report.page import render_page
+from hookrun.report.page import metric_table, render_page
+from hookrun.report.sizes import sizes_by_depth
 from hookrun.store import open_results
 
 

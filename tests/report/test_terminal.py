@@ -1,9 +1,9 @@
 import sys
 from types import SimpleNamespace
 
+from hookrun.common.messages import printable, table
 from hookrun.common.verdicts import ReportRow
 from hookrun.report.terminal import report_lines
-from hookrun.report.text import printable, table
 
 FIX = "modes.force_grad=true 'layers=[" + ",".join(f"encoder.layers.{number}" for number in range(6)) + "]'"
 

@@ -10,7 +10,7 @@ from store_helpers import ACTIVATION, GRADIENT, chunk, pass_record, run_record, 
 from hookrun.common.causes import Finding
 from hookrun.common.records import Column, Key
 from hookrun.errors import BadInput
-from hookrun.report.depth import sizes_by_depth
+from hookrun.report.sizes import sizes_by_depth
 from hookrun.store import NotStored, open_results
 
 VALUES = np.random.default_rng(0).normal(size=(6, 3, 4, 5)).astype("f4")

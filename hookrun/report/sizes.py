@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hookrun.common.messages import RunLabels
-from hookrun.report.reading import MAX_ROW_BYTES, depth, meanings, row_bytes
+from hookrun.report.maps import axis_names, depth, row_bytes
 from hookrun.store import RunResults
 
 KINDS = ("activation", "gradient")
 MOST_LAYERS = 1000
 _READ_BYTES = 400 << 20
+_MAX_ROW_BYTES = 256 << 20
 _ROWS_IN_ALL = 4000
 _MOST_ROWS = 64
 
@@ -52,7 +53,7 @@ def sizes_by_depth(runs: Sequence[RunResults]) -> tuple[list[Series], int]:
         shown[id(series)] = series
         series.layers[layer] = dict(_measure_layer(run, layer, share))
     for kind in KINDS:
-        _scale([sizes[kind] for series in shown.values() for sizes in series.layers.values() if kind in sizes])
+        _set_bars([sizes[kind] for series in shown.values() for sizes in series.layers.values() if kind in sizes])
     return list(shown.values()), max(0, len(wanted) - MOST_LAYERS)
 
 
@@ -76,7 +77,7 @@ def _measure_layer(run: RunResults, layer: str, share: int) -> Iterator[tuple[st
     for kind in KINDS:
         rows = [row for row in run.rows if row.layer == layer and row.kind == kind]
         stored = [row for row in rows if row.tensor in tensors]
-        if stored and row_bytes(tensors[stored[0].tensor]) <= MAX_ROW_BYTES:
+        if stored and row_bytes(tensors[stored[0].tensor]) <= _MAX_ROW_BYTES:
             with np.errstate(all="ignore"):
                 size = _measure(run, layer, stored[0].tensor, share)
             size.not_finite |= "not_finite" in stored[0].cause  # the report has seen every row
@@ -87,14 +88,14 @@ def _measure_layer(run: RunResults, layer: str, share: int) -> Iterator[tuple[st
 
 def _measure(run: RunResults, layer: str, name: str, share: int) -> Size:
     tensors = run[layer]
-    array, axes = tensors[name], meanings(tensors[name])
+    array, axes = tensors[name], axis_names(tensors[name])
     flags = next((tensors[flag] for flag in (f"{name}_fired", "fired") if flag in tensors), None)
     fired = np.arange(len(array)) if flags is None else np.flatnonzero(flags[:])
     affordable = min(_MOST_ROWS, _ROWS_IN_ALL // share, _READ_BYTES // share // (row_bytes(array) + 1))
     chosen = fired[np.linspace(0, len(fired) - 1, min(len(fired), max(1, affordable))).astype(int)]
     units = next((axes.index(meaning) for meaning in ("channel", "feature") if meaning in axes), None)
     if name.startswith("gradient") and len(axes) == 1:
-        units = None  # at the logits it is zero but for the target, and that is no death
+        units = None  # at the logits it is zero but for the target, which makes no unit dead
     alive = np.zeros(1 if units is None else array.shape[units + 1], bool)
     size, squares, values_read = Size(len(chosen)), 0.0, 0
     for sample in chosen.tolist():
@@ -108,7 +109,7 @@ def _measure(run: RunResults, layer: str, name: str, share: int) -> Size:
     return size
 
 
-def _scale(sizes: list[Size]) -> None:
+def _set_bars(sizes: list[Size]) -> None:
     drawn = [size for size in sizes if 0 < size.rms < math.inf]
     logs = [math.log10(size.rms) for size in drawn]
     if logs:
