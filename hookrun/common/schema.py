@@ -247,6 +247,7 @@ class Run:
     overrides: tuple[str, ...]  # as typed, with each sweep narrowed to this run's value
     config: Config
     yaml: str  # the resolved config, which hookrun runs as it is
+    swept: tuple[str, ...] = ()  # the keys that its sweep is over
 
 
 def _declarations(keys: Any, prefix: str = "") -> Iterator[tuple[str, Declaration]]:

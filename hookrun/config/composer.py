@@ -59,7 +59,9 @@ class Composer:
         config.hydra = self.hydra_node(settings)
         return config
 
-    def run(self, settings: Sequence[Setting], index: int = 0, *, sweeping: bool = False) -> Run:
+    def run(
+        self, settings: Sequence[Setting], index: int = 0, *, sweeping: bool = False, swept: tuple[str, ...] = ()
+    ) -> Run:
         """The checked run for these settings. `index` is its place in the sweep."""
         composed, base = self._compose(settings)
         values = self._values(settings)
@@ -68,7 +70,7 @@ class Composer:
         config = validate(values)
         portable = {key: value for key, value in asdict(config).items() if key not in keys.NOT_STORED}
         config.output = config.output or self._output(settings, sweeping)
-        return Run(index, tuple(setting.text for setting in settings), config, dump_yaml(portable))
+        return Run(index, tuple(setting.text for setting in settings), config, dump_yaml(portable), swept)
 
     def _is_for_hydra(self, setting: Setting) -> bool:
         is_choice = self.is_group(setting.key) and not isinstance(setting.value, dict)
@@ -193,12 +195,13 @@ def _describe(error: BaseException) -> str:
 
 def runs_from_keys(given_keys: Mapping[str, Any]) -> Run:
     """The run for the command line's keys, with groups as names or dicts. Text is taken literally."""
-    settings = []
-    for key, given in given_keys.items():
-        value = _as_yaml_value(given, key)
-        if value is not None:
-            settings.append(Setting(key, keys.map_text(value, keys.escape), f"{key}={_as_typed(value)}"))
-    return Composer().run(settings)
+    return Composer().run([as_setting(key, given) for key, given in given_keys.items() if given is not None])
+
+
+def as_setting(key: str, given: Any) -> Setting:
+    """A key with a value from Python."""
+    value = _as_yaml_value(given, key)
+    return Setting(key, keys.map_text(value, keys.escape), f"{key}={_as_typed(value)}")
 
 
 def _as_yaml_value(value: Any, key: str) -> Any:

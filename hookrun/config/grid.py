@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import islice, product
+from operator import attrgetter
 from typing import Any
 
 from hydra.types import RunMode
@@ -12,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from hookrun.common.messages import log
 from hookrun.common.schema import Config, Run
-from hookrun.config.composer import Composer
+from hookrun.config.composer import Composer, as_setting
 from hookrun.config.hydra_private import hydra_globals, show_info
 from hookrun.config.keys import JOB_WIDE, LISTS, NAME_LISTS
 from hookrun.config.overrides import MAX_RUNS, Argument, Setting, parse_argument
@@ -20,15 +21,23 @@ from hookrun.config.sources import PRIMARY
 from hookrun.config.yamlfiles import dump_yaml
 from hookrun.errors import BadInput
 
+LAYER_KEYS = ("layers", "edit.layer")  # a glob of these is matched in the model
+
 
 class Grid:
     """Reads the overrides, and those under `hydra.sweeper.params`. `multirun` is None unless a flag decides it."""
 
     def __init__(
-        self, composer: Composer, overrides: Sequence[str], multirun: bool | None = None, *, can_sweep: bool = True
+        self,
+        composer: Composer,
+        overrides: Sequence[str | Argument],
+        multirun: bool | None = None,
+        *,
+        can_sweep: bool = True,
     ) -> None:
         self._composer, self._can_sweep = composer, can_sweep
-        typed = [self._expand_group_glob(parse_argument(override)) for override in overrides]
+        parsed = (parse_argument(override) if isinstance(override, str) else override for override in overrides)
+        typed = [self._expand_group_glob(argument) for argument in parsed]
         hydra = composer.hydra_node(_first_settings(typed))
         self.sweeping = hydra.mode == RunMode.MULTIRUN if multirun is None else multirun
         params = _sweep_params(hydra)
@@ -39,6 +48,9 @@ class Grid:
         for argument in self._arguments:
             self._check_sweep(argument)
         _check_count(math.prod(len(argument.settings) or 1 for argument in self._arguments))
+        if len(globs := [argument.text for argument in self._arguments if argument.glob]) > 1:
+            raise BadInput(f"A sweep takes one glob of layers, not {' and '.join(globs)}. List the layers of one.")
+        self._swept = tuple(argument.key for argument in self._arguments if argument.sweeps)
 
     @property
     def first_settings(self) -> list[Setting]:
@@ -51,16 +63,16 @@ class Grid:
         """Every run, checked, with a glob of layers left as its patterns. No model is built."""
         return self._runs(self._points())
 
-    def with_globs_expanded(self, runs: list[Run]) -> list[Run]:
-        """From the unexpanded runs, one for each layer that the glob matches in that run's model."""
+    def with_globs_expanded(self, runs: list[Run], module: Any = None) -> list[Run]:
+        """From the unexpanded runs, one for each layer that the glob matches in `module`, or in that run's model."""
         if not any(argument.glob for argument in self._arguments):
             return runs
         [position] = [place for place, argument in enumerate(self._arguments) if argument.glob]
         argument, points = self._arguments[position], list(self._points())
         # Matching builds the model, so it is done once for all the runs that have that model.
-        keys = [repr((run.config.model, run.config.layers)) for run in runs]
+        keys = [repr((run.config.model, attrgetter(argument.key)(run.config))) for run in runs]
         configs = {key: run.config for key, run in zip(keys, runs, strict=True)}
-        found = {key: _matching_layers(config, argument) for key, config in configs.items()}
+        found = {key: _matching_layers(config, argument, module) for key, config in configs.items()}
         matches = [found[key] for key in keys]
         _check_count(sum(map(len, matches)))
         # The glob varies where it was typed: slower than the sweeps after it.
@@ -84,7 +96,7 @@ class Grid:
 
     def _run(self, settings: Sequence[Setting], index: int) -> Run:
         try:
-            return self._composer.run(settings, index, sweeping=self.sweeping)
+            return self._composer.run(settings, index, sweeping=self.sweeping, swept=self._swept)
         except BadInput as error:
             if not index:
                 raise
@@ -93,7 +105,7 @@ class Grid:
 
     def _expand_group_glob(self, argument: Argument) -> Argument:
         """A glob over a group's options, as a plain sweep."""
-        if argument.glob is None or argument.key == "layers":
+        if argument.glob is None or argument.key in LAYER_KEYS:
             return argument
         options = self._composer.options(argument.key)
         if not options:
@@ -113,6 +125,28 @@ class Grid:
             other = f", or type '{argument.key}=[{values}]' for one run with all" if takes_list else ""
             fix = "Add -m for one run a value" if self._can_sweep else "This command takes one value"
             raise BadInput(f"{argument.text} is a sweep. {fix}{other}.")
+
+
+def sweep_from_keys(given_keys: Mapping[str, Any], sweep: Mapping[str, Any], module: Any = None) -> list[Run]:
+    """The runs of a sweep from Python. `module` is the model, if the caller has built it."""
+    fixed = [as_setting(key, given) for key, given in given_keys.items() if given is not None]
+    arguments = [Argument(setting.key, "", setting.text, (setting,)) for setting in fixed]
+    grid = Grid(Composer(), [*arguments, *(_swept_argument(*entry) for entry in sweep.items())], multirun=True)
+    return grid.with_globs_expanded(grid.unexpanded_runs(), module)
+
+
+def _swept_argument(key: str, values: Any) -> Argument:
+    """Text is read as on the command line, such as `glob(blocks.*)`. The items of a list are taken literally."""
+    if isinstance(values, str):
+        return replace(parse_argument(f"{key}={values}"), declared_sweep=True)
+    if isinstance(values, Mapping | bytes) or not isinstance(values, Iterable):
+        raise BadInput(f"sweep needs a list of values for {key}, not {values!r:.80}. A key in a group takes a dot.")
+    if isinstance(values, set | frozenset):
+        values = sorted(values, key=repr)  # the same order each time, so that the sweep can resume
+    settings = tuple(as_setting(str(key), value) for value in islice(values, MAX_RUNS + 1))
+    if not settings:
+        raise BadInput(f"sweep has no values for {key}, so there is nothing to run.")
+    return Argument(str(key), "", f"sweep[{key!r}]", settings, declared_sweep=True)
 
 
 def _first_settings(arguments: Sequence[Argument]) -> list[Setting]:
@@ -150,13 +184,13 @@ def _check_count(count: int) -> None:
         )
 
 
-def _matching_layers(config: Config, argument: Argument) -> list[str]:
+def _matching_layers(config: Config, argument: Argument, module: Any) -> list[str]:
     from hookrun.capturing.layers import Layers
     from hookrun.models import build_model
 
     assert argument.glob is not None
-    layers = Layers(build_model(config).module)
-    found, left_out = layers.select(config.layers), layers.select(argument.glob.exclude)
+    layers = Layers(build_model(config).module if module is None else module)
+    found, left_out = layers.select(attrgetter(argument.key)(config)), layers.select(argument.glob.exclude)
     if not (names := [name for name in found if name not in left_out]):
         raise BadInput(f"{argument.text} leaves no layer. `hookrun layers` lists them.")
     return names

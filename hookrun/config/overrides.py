@@ -44,10 +44,11 @@ class Argument:
     text: str
     settings: tuple[Setting, ...]
     glob: Glob | None = None
+    declared_sweep: bool = False  # even if it has one value
 
     @property
     def sweeps(self) -> bool:
-        return len(self.settings) != 1
+        return self.declared_sweep or len(self.settings) != 1
 
     def setting(self, value: str) -> Setting:
         return Setting(self.key, value, f"{self.prefix}{self.key}={value}", self.prefix)

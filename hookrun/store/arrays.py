@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import h5py
 import numpy as np
+from h5py.h5ds import get_label
 from numpy.typing import DTypeLike, NDArray
 
 from hookrun.common.messages import did_you_mean
@@ -14,6 +14,7 @@ from hookrun.common.records import SEQUENCE_AXES
 from hookrun.common.verdicts import ReportRow
 from hookrun.errors import BadInput
 from hookrun.store.source import ResultsFile, decoded
+from hookrun.store.tables import Columns, import_pandas
 
 _SCALE_ATTRS = ("DIMENSION_LIST", "DIMENSION_LABELS")
 
@@ -49,6 +50,11 @@ class Array:
         return dataset
 
     @property
+    def address(self) -> int | None:
+        """Where it lies in the file. It is the same in all the runs that share the array."""
+        return self._source.address(self.path)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self._dataset.shape)
 
@@ -69,7 +75,9 @@ class Array:
     def axes(self) -> tuple[str, ...]:
         """The name of each axis, the sample's first."""
         with self._source.reading():
-            return tuple(axis.label or f"axis_{number}" for number, axis in enumerate(self._dataset.dims))
+            dataset = self._dataset
+            labels = (get_label(dataset.id, number).decode(errors="replace") for number in range(dataset.ndim))
+            return tuple(label or f"axis_{number}" for number, label in enumerate(labels))
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -183,11 +191,10 @@ class Tensors(Mapping[str, Array]):
     @cached_property
     def _names(self) -> list[str]:
         def datasets(prefix: str) -> Iterator[str]:
-            for name in self._source.names(f"{self._path}/{prefix}"):
-                node = self._source.get(f"{self._path}/{prefix}{name}")
-                if isinstance(node, h5py.Dataset) and not node.is_scale:
+            for name, kind in self._source.members(f"{self._path}/{prefix}").items():
+                if kind == "array":
                     yield prefix + name
-                elif isinstance(node, h5py.Group) and not prefix:
+                elif kind == "group" and not prefix:
                     yield from datasets(f"{name}/")
 
         return list(datasets(""))
@@ -223,6 +230,28 @@ class Tensors(Mapping[str, Array]):
         """
         by_sample = {name: array for name, array in self.items() if array.axes[0] == "sample"}
         return _xarray().Dataset({name: array.to_xarray(samples) for name, array in by_sample.items()})
+
+    def to_pandas(self) -> Any:
+        """A `pandas.DataFrame` with a row for each sample. A cell with several values is an array, without padding."""
+        return import_pandas().DataFrame(read_columns(self, {}))
+
+
+def read_columns(tensors: Tensors, known: dict[int | None, NDArray[Any] | None]) -> Columns:
+    """The arrays that have a row for each sample. `known` holds those read before, which runs may share."""
+    columns = {}
+    for name, array in tensors.items():
+        if (address := array.address) not in known:
+            is_sizes = name.endswith("_shape") and name.removesuffix("_shape") in tensors and array.ndim > 1
+            known[address] = _cells(array) if array.axes[:1] == ("sample",) and not is_sizes else None
+        if (column := known[address]) is not None:
+            columns[name] = column
+    return columns
+
+
+def _cells(array: Array) -> NDArray[Any]:
+    if array.ndim == 1:
+        return np.asarray(array)
+    return np.fromiter(map(array.row, range(len(array))), object, len(array))
 
 
 def _hdf5_takes(part: Any) -> bool:

@@ -15,8 +15,9 @@ from hookrun.common.messages import RunLabels, count, did_you_mean, log
 from hookrun.common.patterns import BY_TYPE, match_names, match_types
 from hookrun.common.verdicts import ReportRow, module_name
 from hookrun.errors import BadInput
-from hookrun.store.arrays import Array, NotStored, Tensors
+from hookrun.store.arrays import Array, NotStored, Tensors, read_columns
 from hookrun.store.source import ResultsFile
+from hookrun.store.tables import stack_runs, swept_values
 
 _READ_BYTES = 64 << 20
 
@@ -177,6 +178,20 @@ class Results:
         """The report as records, for `pandas.DataFrame`."""
         return [row._asdict() for row in self.rows]
 
+    @property
+    def swept(self) -> dict[str, list[Any]]:
+        """The swept keys in the order in which they were typed, each with its value in every run."""
+        return swept_values([run.overrides for run in self.runs], self.runs[0].provenance.get("swept", ()))
+
+    def to_pandas(self) -> Any:
+        """A `pandas.DataFrame` with a row for each run and sample: `run`, the swept keys, and the columns of `samples`.
+
+        Where a column has the name of a swept key, as in a sweep of `target`, it is `samples/target`.
+        """
+        known: dict[int | None, Any] = {}
+        keys = {"run": [run.index for run in self.runs], **self.swept}
+        return stack_runs(keys, [read_columns(run.samples, known) for run in self.runs])
+
     def select(self, *overrides: str, **values: Any) -> list[RunResults]:
         """The runs that have all these values, typed or by default: `select("modes.eval=false", seed=1)`.
 
@@ -296,10 +311,10 @@ def _damaged_rows(source: ResultsFile, runs: Iterable[int]) -> Iterator[tuple[st
         for group in source.names(f"{base}/checksums"):
             for name, checksums in Tensors(source, f"{base}/checksums/{group}").items():
                 path = f"{base}/{group}/{name}"
-                dataset = source.find(path)
-                if dataset is None or dataset not in seen:
-                    seen.add(dataset)
-                    yield from ((path, row) for row in _failing_rows(dataset, checksums))
+                address = source.address(path)
+                if address is None or address not in seen:
+                    seen.add(address)
+                    yield from ((path, row) for row in _failing_rows(source.find(path), checksums))
 
 
 def _failing_rows(dataset: Any, checksums: Array) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Opens a results file safely: it may be damaged, or come from a stranger."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ from hookrun.errors import BadInput, HookrunError
 FORMAT, FORMAT_VERSION = "hookrun", 1
 WORK_SUFFIX = ".partial"
 
+_ROOT, _ELSEWHERE = -1, -2  # stand for the address of the root, and of a soft or external link
+_MOST_OPEN = 256
 _BUILT_IN_FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32)
 
 
@@ -25,9 +28,12 @@ class ResultsFile:
         self._stamp: tuple[int, int] | None = None
         self._file: Any = None
         self._pid = 0
+        self._opened: OrderedDict[int, Any] = OrderedDict()  # all three by address; here the latest used come last
+        self._listed: dict[int, dict[str, int]] = {}
+        self._kinds: dict[int, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_file": None}
+        return {**vars(self), "_file": None, "_opened": OrderedDict(), "_listed": {}, "_kinds": {}}
 
     def close(self) -> None:
         if self._file is not None:
@@ -50,18 +56,57 @@ class ResultsFile:
     def find(self, path: str) -> Any:
         """The group or dataset at `path`, or None."""
         with self.reading():
-            node = self._root()
-            for name in filter(None, path.split("/")):
-                link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
-                if link is None:
-                    return None
-                node = node[name] if isinstance(link, h5py.HardLink) else None
-                if node is None or (isinstance(node, h5py.Dataset) and not _stands_alone(node)):
-                    raise BadInput(
-                        f"{self.path} is not as hookrun wrote it: {path!r} refers to another place or to a plugin, "
-                        "which hookrun does not follow."
-                    )
-            return node
+            address = self.address(path)
+            return None if address is None else self._node(address, path)
+
+    def address(self, path: str) -> int | None:
+        """Where the group or dataset at `path` lies in the file, or None. Hard links to one thing have one address."""
+        self._root()
+        parent, _, name = path.strip("/").rpartition("/")
+        if not name:
+            return _ROOT
+        return self._links(parent).get(name)
+
+    def members(self, path: str) -> dict[str, str]:
+        """What each name in the group at `path` is: a `group`, an `array`, or the `scale` of an axis."""
+        with self.reading():
+            links = self._links(path)
+            for name, address in links.items():
+                if address not in self._kinds:
+                    node = self._node(address, f"{path.rstrip('/')}/{name}")
+                    is_array = isinstance(node, h5py.Dataset) and not node.is_scale
+                    self._kinds[address] = "group" if isinstance(node, h5py.Group) else "array" if is_array else "scale"
+            return {name: self._kinds[address] for name, address in links.items()}
+
+    def _links(self, path: str) -> dict[str, int]:
+        """The address of each member of a group. Each group is listed once, however many runs share it."""
+        address = self.address(path)
+        if address is None:
+            return {}
+        if address not in self._listed:
+            with self.reading():
+                group = self._node(address, path)
+                names = list(group) if isinstance(group, h5py.Group) else []
+                links = [group.id.links.get_info(name.encode()) for name in names]
+                addresses = (link.u if link.type == h5py.h5l.TYPE_HARD else _ELSEWHERE for link in links)
+                self._listed[address] = dict(zip(names, addresses, strict=True))
+        return self._listed[address]
+
+    def _node(self, address: int, path: str) -> Any:
+        if address == _ROOT:
+            return self._root()
+        node = self._opened.pop(address, None)
+        if node is None:
+            node = None if address == _ELSEWHERE else self._root()[path.strip("/")]
+            if node is None or (isinstance(node, h5py.Dataset) and not _stands_alone(node)):
+                raise BadInput(
+                    f"{self.path} is not as hookrun wrote it: {path!r} refers to another place or to a plugin, "
+                    "which hookrun does not follow."
+                )
+        self._opened[address] = node
+        if len(self._opened) > _MOST_OPEN:
+            self._opened.popitem(last=False)
+        return node
 
     def get(self, path: str) -> Any:
         """The group or dataset at `path`, which a sound file has."""
@@ -72,9 +117,7 @@ class ResultsFile:
 
     def names(self, path: str) -> list[str]:
         """The names in the group at `path`; none if there is no such group."""
-        with self.reading():
-            group = self.find(path)
-            return list(group) if isinstance(group, h5py.Group) else []
+        return list(self._links(path))
 
     def read(self, path: str) -> Any:
         """A whole dataset as Python's own lists, numbers and strings."""
@@ -84,7 +127,7 @@ class ResultsFile:
 
     def _root(self) -> Any:
         if self._file is None or self._pid != os.getpid():
-            self._file, self._pid = self._open(), os.getpid()
+            self._file, self._pid, self._opened = self._open(), os.getpid(), OrderedDict()
         return self._file
 
     def _open(self) -> Any:
