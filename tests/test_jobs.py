@@ -233,7 +233,7 @@ def test_a_disk_that_fills_up_loses_nothing(hookrun_cli, check, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     stop_midway(hookrun_cli)
-    for module, name in ((segments, "write_at"), (os, "pwrite" if sys.platform == "darwin" else "posix_fallocate")):
+    for module, name in ((segments, "write_at"), (os, "posix_fallocate" if sys.platform == "linux" else "write")):
         with monkeypatch.context() as patch:
             patch.setattr(module, name, full)
             failed = hookrun_cli(*JOB)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.errors import BadInput
-from hookrun.store.disk import copy_range, load_json, save_json, write_at
+from hookrun.store.disk import copy_range, load_json, save_json, when_free, write_at
 from hookrun.store.layout import PassLayout, stretches
 from hookrun.store.naming import Part
 from hookrun.store.segments import Segment, as_rows, checksums
@@ -66,7 +66,7 @@ def _start(work: Work, layouts: Sequence[PassLayout]) -> None:
             file.write(bytes(len(_SIGNATURE)))  # so that nothing opens it before it is whole
             os.fsync(file.fileno())
         save_json(work.path / "offsets.json", offsets)
-        draft.replace(work.merging)
+        when_free(lambda: draft.replace(work.merging))
     finally:
         draft.unlink(missing_ok=True)
 
@@ -75,19 +75,19 @@ def _free(target: int, copied: list[Path]) -> None:
     """Segments go only once their copies are on the disk."""
     os.fsync(target)
     for path in copied:
-        path.unlink()
+        when_free(path.unlink)
 
 
 def _publish(finished: Path, output: Path, overwrite: bool) -> None:
     if not overwrite:
         try:
             os.link(finished, output)  # unlike a rename, this cannot replace a file
-            finished.unlink()
+            when_free(finished.unlink)
             return
         except OSError:  # some file systems have no links
             if os.path.lexists(output):
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(output)) from None
-    finished.replace(output)
+    when_free(lambda: finished.replace(output))
 
 
 class _Copier:
@@ -103,7 +103,7 @@ class _Copier:
                     size = array.row_bytes
                     for part, first in stretches(rows):
                         start, count = block.offset + part.start * size, len(rows[part]) * size
-                        copy_range(data.fileno(), start, self._target, offset + first * size, count)
+                        copy_range(data, start, self._target, offset + first * size, count)
                 self._write(checksums_offset, rows, np.array(block.checksums, np.uint32))
             elif not array.is_text:
                 for some, values in array.fit(block, rows, data):

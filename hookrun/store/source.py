@@ -164,7 +164,7 @@ class ResultsFile:
             if Path(f"{path}{WORK_SUFFIX}").is_dir():
                 return f"{path} is not finished. Run its command again, with output={path}, to go on."
             return f"There is no file {path}."
-        if isinstance(error, IsADirectoryError):
+        if self._absolute.is_dir():
             inside = next(iter(sorted(path.glob("*.h5"))), None)
             return f"{path} is a folder, not a results file." + (f" Did you mean {inside}?" if inside else "")
         if error.errno:

@@ -67,10 +67,13 @@ class PassFolder:
         return (segment for segment in map(Segment.load, self.indexes()) if segment is not None)
 
     def finished(self, samples: int, count_unreadable: bool) -> NDArray[np.bool_]:
-        """A flag for each sample. A segment that repeats finished samples is deleted, so that each has one row."""
+        """A flag for each sample. Deletes a segment that repeats finished samples, or has lost its data.
+
+        Not for use once the merge has begun, which frees the data.
+        """
         stored, left_out = np.zeros(samples, bool), np.zeros(samples, bool)
         for segment in self.segments():
-            if stored[segment.indices].any():
+            if stored[segment.indices].any() or not segment.data_path.exists():
                 segment.delete()
             else:
                 stored[segment.indices] = left_out[list(segment.unreadable)] = True

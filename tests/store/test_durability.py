@@ -2,7 +2,10 @@
 
 import errno
 import os
+import socket
+import subprocess
 import threading
+import time
 from itertools import count
 
 import h5py
@@ -10,7 +13,7 @@ import numpy as np
 import pytest
 from store_helpers import ACTIVATION, chunk, finish, pass_record, run_record, write_segments
 
-from hookrun.store import merge, writer
+from hookrun.store import locks, merge, writer
 from hookrun.store.locks import Locks
 
 VALUES = np.random.default_rng(0).normal(size=(6, 50)).astype("f4")
@@ -38,7 +41,7 @@ def fail_at(patch, step):
 
         return call
 
-    for name in ("pwrite", "copy_file_range", "fsync", "replace", "link", "posix_fallocate"):
+    for name in ("write", "copy_file_range", "fsync", "replace", "link", "posix_fallocate"):
         if hasattr(os, name):
             patch.setattr(os, name, failing(getattr(os, name)))
 
@@ -134,3 +137,30 @@ def test_locks_show_the_living_and_hand_out_free_slots(tmp_path):
     assert len(first.others()) == 2
     second.release()
     third.release()
+
+
+def test_a_segment_whose_data_is_gone_is_done_again(tmp_path):
+    folder = unmerged(tmp_path / "r.h5").folder("0")
+    next(folder.segments()).data_path.unlink()
+    assert folder.finished(6, count_unreadable=True).tolist() == [True] * 4 + [False] * 2
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_a_lock_lasts_as_long_as_its_process(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    monkeypatch.setattr(locks, "STALE_SECONDS", 0.6)
+    ended = subprocess.Popen(["true"])
+    ended.wait()
+    for name, host in (("gate", "far"), ("task,0,1,a,far.lock", "far"), ("job,0,2,b,here.lock", socket.gethostname())):
+        (tmp_path / name).write_text(f"{ended.pid} {host}")
+    living, watcher = Locks(tmp_path), Locks(tmp_path)
+    assert [other.host for other in watcher.others()] == ["far"]  # of a process here, the system knows at once
+    living.hold("task")
+    time.sleep(0.8)
+    with watcher.gate():
+        assert [other.pid for other in watcher.others()] == [os.getpid()]
+    living.release()
+    assert not list(tmp_path.iterdir())
