@@ -28,11 +28,11 @@ DIAGNOSIS = """
 from hookrun.runner.machine import tune_process
 tune_process()
 from hookrun.config import runs_from_keys
-from hookrun.runner.bench import Bench, Supplied
-bench = Bench(runs_from_keys({"model.pretrained": False}).config, Supplied())
+from hookrun.runner.setup import Setup, Supplied
+setup = Setup(runs_from_keys({"model.pretrained": False}).config, Supplied())
 print("started")
-with bench.working():
-    bench.diagnose({"blocks.11.attn": ("activation", "gradient")})
+with setup.working():
+    setup.diagnose({"blocks.11.attn": ("activation", "gradient")}, ["predicted"])
 print("Results:")
 """
 

@@ -11,7 +11,7 @@ from hookrun.config import runs_from_keys, sweep_from_keys
 from hookrun.config.grid import LAYER_KEYS
 from hookrun.errors import BadInput, SkippedUnderStrict
 from hookrun.job import run_job
-from hookrun.runner.bench import Supplied
+from hookrun.runner.setup import Supplied
 from hookrun.store import Results, open_results
 
 

@@ -139,3 +139,19 @@ def test_a_layer_without_a_map_is_pointed_to_the_nearest_that_has_one(record):
     results = record(vit(), pictures(), layers="blocks.*.mlp", hook="attention")
     fixes = {row.layer: row.fix for row in results.rows}
     assert fixes == {f"blocks.{number}.mlp": f"layers=[blocks.{number}.attn]" for number in range(3)}
+
+
+def test_under_dropout_the_map_is_taken_before_it_and_its_gradient_passes_through_it(record):
+    def attend(m, x):
+        return F.scaled_dot_product_attention(x, x, torch.eye(5).expand(len(x), 3, 5, 5), dropout_p=0.5)
+
+    model = seeded(lambda: Block(lambda m, x: m.head(m.attn(x).flatten(1)), attn=Block(attend), head=nn.Linear(75, 3)))
+    x = torch.randn(4, 3, 5, 3, generator=torch.Generator().manual_seed(0))
+    results = record(model, x, layers=["attn"], hook=["attention", "tensor"])
+    probabilities, layer = (x @ x.mT / math.sqrt(3)).softmax(-1), results["attn"]
+    # The values are the identity, so the layer's output shows which weights were kept, and doubled.
+    kept = layer.activation[...] != 0
+    assert 0.3 < kept.mean() < 0.7 and "random" in row(results, "attn", "attention_gradient").cause
+    assert_close(layer.attention, probabilities)
+    assert_close(layer.activation, 2 * kept * probabilities.numpy())
+    assert_close(layer.attention_gradient, 2 * kept * layer.gradient[...])

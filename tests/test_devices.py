@@ -6,7 +6,7 @@ from references import assert_close, assert_close_by_norm, pictures, resnet, vit
 
 from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput
-from hookrun.runner import machine, placement
+from hookrun.runner import device, machine
 from hookrun.tensors.batch import Sample, collate
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -30,19 +30,19 @@ def test_cuda_without_a_gpu_is_bad_input(gpus, hookrun_cli, tmp_path):
 
 def test_the_choice_of_device(gpus, monkeypatch):
     gpus(2)
-    assert placement.choose_device("auto", "float32") == torch.device("cuda:0")
+    assert device.choose_device("auto", "float32") == torch.device("cuda:0")
     with pytest.raises(BadInput, match="cuda:0 to cuda:1"):
-        placement.choose_device("cuda:2", "float32")
+        device.choose_device("cuda:2", "float32")
     monkeypatch.setattr(machine, "_share", (3, 4))
-    assert placement.choose_device("cuda", "float32") == torch.device("cuda:1")
+    assert device.choose_device("cuda", "float32") == torch.device("cuda:1")
     gpus(0, mps=True)
-    assert [placement.choose_device("auto", precision).type for precision in ("float32", "float64")] == ["mps", "cpu"]
+    assert [device.choose_device("auto", precision).type for precision in ("float32", "float64")] == ["mps", "cpu"]
     with pytest.raises(BadInput, match="no float64"):
-        placement.choose_device("mps", "float64")
+        device.choose_device("mps", "float64")
 
 
 def test_a_batch_and_the_model_go_to_the_device_and_the_model_comes_back():
-    where = placement.Placement(runs_from_keys({"device": "cpu", "precision": "float64"}).config)
+    where = device.Placement(runs_from_keys({"device": "cpu", "precision": "float64"}).config)
     where.device = torch.device("meta")
     sample = Sample(0, "a", (torch.ones(2),), {"ids": torch.ones(2, dtype=torch.int64)}, 1, torch.ones(2))
     batch = where.place(collate([sample]))
@@ -64,7 +64,7 @@ def test_cuda_switches_are_set_and_put_back(tf32):
         return precisions, backends.cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
 
     before = switches()
-    with placement.exact_cuda(tf32):
+    with device.exact_cuda(tf32):
         assert switches() == ({"tf32" if tf32 else "ieee"}, True, True)
     assert switches() == before
 

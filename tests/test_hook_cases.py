@@ -56,10 +56,10 @@ def test_case(name, batch_size, tmp_path):
         else:
             assert not causes(rows)
         for kind, expected in [("activation", case.activation), ("gradient", case.gradient)]:
-            if expected != "either" and (kind == "gradient" or case.hook == "tensor"):
+            if kind == "gradient" or case.hook == "tensor":
                 assert worst(rows, kind) == expected, rows
         assert all(row.detail and row.fix for row in rows if row.status != "fired")
-        if case.checkable and case.activation != "either":
+        if case.checkable:
             assert assert_true_values(results, case, x)
 
 
@@ -75,7 +75,7 @@ def test_fixes_work_when_pasted(name, tmp_path, capsys):
     with hookrun.open(tmp_path / "first.h5") as results:
         [fix] = {row.fix for row in results.rows if row.status == "skipped"}
     if fix.endswith("."):
-        assert case.cause in ("never_called", "no_tensor", "unused_output") or name == "cut_by_numpy"
+        assert case.cause in ("never_called", "replaced", "no_tensor", "unused_output") or name == "cut_by_numpy"
         return
     assert main([*command, *shlex.split(fix), "strict=true", f"output={tmp_path / 'second.h5'}"]) == 0, (
         capsys.readouterr()

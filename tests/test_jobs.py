@@ -19,7 +19,7 @@ from PIL import Image
 
 from hookrun.config import runs_from_keys
 from hookrun.errors import RunFailed
-from hookrun.job import run_job
+from hookrun.job import Launcher, run_job
 from hookrun.store import open_results, segments
 from hookrun.store.work import Work
 
@@ -312,12 +312,12 @@ def test_tasks_report_failures_and_stop_with_their_launcher(check):
 
     Path("trap").write_text("a 25 raise")
     with pytest.raises(RunFailed, match="trapped"):
-        run_job([run], command="", launch=launch)
+        run_job([run], command="", launcher=Launcher(launch, 1))
     Path("trap").unlink()
     before = snapshot()
     launched[0][2]()  # as when a queued task starts after its launcher has gone
     assert snapshot() == before
-    run_job([run], command="", launch=launch)
+    run_job([run], command="", launcher=Launcher(launch, 1))
     assert [len(tasks) for tasks in launched] == [4, 1]
     check(SimpleNamespace(status=0))
 

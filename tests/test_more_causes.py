@@ -339,3 +339,18 @@ def test_batch_norm_beside_tokens_in_a_batch_of_one(record, before, tokens_after
 
     build = net(flow, norm=norm, mix=linear)
     assert_true(record(build(), inputs(3), layers=["layer"], batch_size=1), build, inputs(3))
+
+
+def test_a_saved_tensor_that_only_later_samples_overwrite(record):
+    def flow(m, x):
+        gate = m.layer(x).sigmoid()
+        return m.head(gate.mul_(2) if x.shape[1] == 3 else gate * 2).sum(1)
+
+    model = seeded(lambda: Block(flow, layer=nn.Linear(4, 4), head=nn.Linear(4, 3)))
+    samples = [torch.randn(8 if index < 6 else 3, 4) for index in range(8)]
+    results = record(model, samples, layers=["layer"], target=0)
+    assert "backward_fails" in row(results, "layer", "gradient").cause
+    assert "copy_saved" not in results.provenance["repairs"]  # which the dry runs would have set
+    for index, x in enumerate(samples):
+        gate = model.layer(x).sigmoid()
+        assert_close(results["layer"].gradient.row(index), 2 * model.head.weight[0] * gate * (1 - gate))

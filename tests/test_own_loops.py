@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import hookrun
-from hookrun.capturing import state
+from hookrun.capturing import restore
 
 
 def draw(*shape):
@@ -123,7 +123,7 @@ def test_nor_do_run_and_find_hooks(name, record):
 
 
 def test_a_write_to_a_parameter_too_large_to_copy_is_told(monkeypatch, caplog):
-    monkeypatch.setattr(state, "_BACKUP_BYTES", 0)
+    monkeypatch.setattr(restore, "_BACKUP_BYTES", 0)
     hookrun.find_hooks(stateful(running_mean), draw(4, 3))
     assert [record.getMessage().split(",")[0] for record in caplog.records] == ["The model's forward writes to book"]
 

@@ -6,11 +6,12 @@ import pytest
 import timm
 import torch
 from hook_cases import Block
+from PIL import Image
 from references import assert_close, assert_close_by_norm, lively, pictures, plain_hook, seeded, vit
 from torch import nn
 
 import hookrun
-from hookrun.runner import tuning
+from hookrun.runner import fast
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-def test_lanes_give_the_tensors_of_a_plain_hook_in_order(record, two_threads):
+def test_replicas_give_the_tensors_of_a_plain_hook_in_order(record, two_threads):
     x, source = pictures(13, (64, 64)), {"name": "resnet18", "pretrained": False}
     results, again = (
         record(source, x, layers=["layer1.0.bn1", "layer4"], batch_size=2, device="cpu") for _ in range(2)
@@ -74,26 +75,29 @@ def test_a_path_that_the_plan_did_not_see_ends_the_rewrites(record):
     assert_close(record(model, pictures(6), layers=["out"])["out"].activation, plain_hook(model, "out", pictures(6))[0])
 
 
-def test_a_failure_in_a_lane_keeps_the_work_before_it(tmp_path, two_threads):
-    from PIL import Image
-
+def test_a_failure_in_a_replica_keeps_the_work_before_it(tmp_path, two_threads, caplog):
+    folder = tmp_path / "photos"
+    folder.mkdir()
     for number in range(9):
-        Image.new("RGB", (40, 40), (number * 20, 0, 0)).save(tmp_path / f"{number}.png")
-    (tmp_path / "7.png").write_bytes(b"not a picture")
-    keys = {
-        "layers": ["layer1"],
-        "preprocess": {"size": 64, "resize": 64},
-        "batch_size": 2,
-        "output": tmp_path / "out.h5",
-    }
+        Image.new("RGB", (40, 40), (number * 20, 0, 0)).save(folder / f"{number}.png")
+    (folder / "7.png").write_bytes(b"not a picture")
+    source = {"name": "resnet18", "pretrained": False}
+    keys = {"layers": ["layer1"], "preprocess": {"size": 64, "resize": 64}, "batch_size": 2, "hook": "forward"}
     with pytest.raises(hookrun.BadInput, match=r"7\.png(.|\n)*work so far is kept"):
-        hookrun.run({"name": "resnet18", "pretrained": False}, tmp_path, **keys)
+        hookrun.run(source, folder, output=tmp_path / "out.h5", **keys)
+
+    keys["dataset.on_error"] = "skip"
+    with caplog.at_level("INFO", "hookrun"), hookrun.run(source, folder, output=tmp_path / "out.h5", **keys) as resumed:
+        assert "7 of 9 samples are done" in caplog.text and resumed.provenance["lanes"] == 2
+        with hookrun.run(source, folder, output=tmp_path / "whole.h5", **keys) as whole:
+            assert list(resumed.samples.id) == [f"{number}.png" for number in range(9) if number != 7]
+            assert_close(resumed["layer1"].activation, whole["layer1"].activation)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's linear layers are used on x86 only")
 @pytest.mark.parametrize("slow", [True, False])
 def test_linear_layers_go_through_onednn_only_where_mkl_is_slow(record, monkeypatch, slow):
-    monkeypatch.setattr(tuning, "_mkl_is_slow", lambda: slow)
+    monkeypatch.setattr(fast, "_mkl_is_slow", lambda: slow)
     model, x = vit((64, 64), embed_dim=48), pictures(3, (64, 64))
     results = record(model, x, layers=["blocks.1"], device="cpu")
     assert ("onednn_linear" in results.provenance["rewrites"]) == slow

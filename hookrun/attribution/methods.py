@@ -43,6 +43,10 @@ class Method:
     quickest: Mapping[str, Any] = field(default_factory=dict)  # the options for a rehearsal
 
     @property
+    def varies_input(self) -> bool:
+        return self.reads == "input" or self.reruns
+
+    @property
     def stored_name(self) -> str:
         return self.name.removeprefix(from_captum.PREFIX)
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hookrun.capturing import torch_private
+from hookrun.capturing.forward import Function, OperationTap
 from hookrun.capturing.frames import model_line
-from hookrun.capturing.modes import Function, SeeThroughMode
 from hookrun.tensors import trees
 
 DETACHES = ("detach", "detach_", "data")
@@ -17,20 +18,22 @@ _AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 
 
 class Cut(NamedTuple):
+    """A place where the model takes a tensor out of the graph."""
+
     cause: str
     how: str
     line: str
     escapes: bool = False  # the values leave torch, where no gradient can follow
 
 
-class DetachEscapes(SeeThroughMode):
+class DetachEscapes(OperationTap):
     """Lets a model hand NumPy a tensor that requires a gradient only because of a probe."""
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return function(args[0].detach(), *args[1:], **kwargs) if name in ESCAPES else function(*args, **kwargs)
 
 
-class ForceGradients(SeeThroughMode):
+class ForceGradients(OperationTap):
     """Keeps in the graph whatever depends on a probe. The parameters must be frozen."""
 
     def __init__(self, model: nn.Module, nudged_line: str | None = None) -> None:
@@ -41,11 +44,11 @@ class ForceGradients(SeeThroughMode):
         self._graph_off_line: str | None = None
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if name == "_set_grad_enabled":
+        if name == torch_private.SET_GRAD_ENABLED:
             self._graph_off_line = None if args[0] else self._graph_off_line or model_line()
             return function(*args, **kwargs)
         inference = torch.is_inference_mode_enabled()
-        if not inference and not torch._C._is_fwd_grad_enabled():  # inside an autograd.Function: it has a backward
+        if torch_private.is_in_autograd_function():  # which has a backward of its own
             return function(*args, **kwargs)
         live = [tensor for tensor in trees.tensors((args, kwargs)) if tensor.requires_grad]
         if live and name in ESCAPES:
@@ -95,8 +98,8 @@ class ForceGradients(SeeThroughMode):
                 continue
             seen.add((node, cut is None))
             cut = cut if cut and cut.escapes else self.cuts.get(node, cut)
-            if cut and hasattr(node, "variable"):
-                crossed[id(node.variable)] = cut
+            if cut and (leaf := torch_private.leaf_of(node)) is not None:
+                crossed[id(leaf)] = cut
             pending += [(following, cut) for following, _ in node.next_functions]
         return crossed
 

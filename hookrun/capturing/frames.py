@@ -9,6 +9,8 @@ from types import FrameType
 import torch
 from torch import nn
 
+from hookrun.capturing.torch_private import DECORATOR_FRAME
+
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _HOOKRUN = str(Path(__file__).parents[1]) + os.sep
 
@@ -28,7 +30,7 @@ def _is_model_code(file: str) -> bool:
 def model_place() -> tuple[str, int]:
     """The file and line of the model's own code that led here. In a decorator of torch's, that of the function."""
     for frame in frames():
-        if frame.f_code.co_name == "decorate_context" and hasattr(frame.f_locals.get("func"), "__code__"):
+        if frame.f_code.co_name == DECORATOR_FRAME and hasattr(frame.f_locals.get("func"), "__code__"):
             code = frame.f_locals["func"].__code__
             if _is_model_code(code.co_filename):
                 return code.co_filename, code.co_firstlineno

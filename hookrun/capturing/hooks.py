@@ -1,6 +1,5 @@
 """The hooks that a model already has."""
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -9,27 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from hookrun.capturing.forward import Function, OperationTap, forward
 from hookrun.capturing.frames import model_place, running_modules, short_place
 from hookrun.capturing.layers import Layers
-from hookrun.capturing.modes import Function, SeeThroughMode
 from hookrun.capturing.repairs import Repairs
-from hookrun.capturing.state import preserved, undoing_writes
+from hookrun.capturing.restore import preserved, undoing_writes
+from hookrun.capturing.torch_private import hook_tables, tensor_hook_tables, unwrap_hook
 from hookrun.common.patterns import ROOT
+from hookrun.tensors.batch import Batch
 from hookrun.tensors.seeding import seeded
 
-_TABLES = {
-    "forward_pre": "_forward_pre_hooks",
-    "forward": "_forward_hooks",
-    "backward_pre": "_backward_pre_hooks",
-    "backward": "_backward_hooks",
-}
-_TENSOR_TABLES = {"tensor": "_backward_hooks", "post_accumulate_grad": "_post_accumulate_grad_hooks"}
 _REGISTRARS = {"register_hook": "tensor", "retain_grad": "retain_grad"}
 
 
 class Hook(NamedTuple):
+    """A hook that hookrun did not put there."""
+
     kind: str
     scope: str  # `module`, `global`, `parameter` or `tensor`
     owner: str  # the layer or parameter; for a tensor, the layer whose forward added the hook
@@ -52,8 +47,14 @@ class Installed(NamedTuple):
 def find_hooks(model: nn.Module, example_input: Any = None, **keywords: Any) -> list[Hook]:
     """Every hook on the model's modules and parameters, and every global one.
 
-    With `example_input` (a tensor, a tuple of arguments or a dict of keywords) the model is run once, which also
-    reveals the hooks that it adds during `forward`.
+    Args:
+        model: The module to search.
+        example_input: A tensor, a tuple of arguments or a dict of keywords. If it is given, the model is run once and
+            put back as it was, which also reveals the hooks that it adds during `forward`.
+        **keywords: Further keyword arguments for that call.
+
+    Returns:
+        A named tuple for each hook: its `kind`, `scope`, `owner`, `function`, `file` and `line`.
     """
     layers = Layers(model)
     found = [entry.hook for entry in installed_hooks(layers)]
@@ -64,43 +65,36 @@ def find_hooks(model: nn.Module, example_input: Any = None, **keywords: Any) -> 
     made = TensorHooks(layers)
     device = next(model.parameters(), torch.empty(0)).device
     with undoing_writes(model), preserved(model), seeded(0, device), warnings.catch_warnings(action="ignore"):
-        with torch.enable_grad(), Repairs().applied(layers), made:
-            model(*args, **kwargs, **keywords)
+        with torch.enable_grad():
+            forward(layers, Batch([], args, kwargs | keywords, None, None), [Repairs(), made])
         added = [entry.hook for entry in installed_hooks(layers) if entry.hook not in found]
     return found + added + made.added
 
 
 def installed_hooks(layers: Layers) -> list[Installed]:
-    found = []
-
-    def collect(table: dict[int, Any] | None, kind: str, scope: str, owner: str) -> None:
-        for handle, function in (table or {}).items():
-            hook = Hook(kind, scope, owner, *_identify(function))
-            if not (getattr(function, "__module__", None) or "").startswith("hookrun.capturing"):
-                found.append(Installed(hook, table or {}, handle))
-
-    for kind, table in _TABLES.items():
-        full = kind == "backward" and torch_module._global_is_full_backward_hook
-        collect(getattr(torch_module, f"_global{table}"), "full_backward" if full else kind, "global", "every module")
-    for module in layers.model.modules():
-        for kind, table in _TABLES.items():
-            full = kind == "backward" and module._is_full_backward_hook
-            collect(getattr(module, table), "full_backward" if full else kind, "module", layers.name_of(module) or ROOT)
-    for scope, tensors in (("parameter", layers.model.named_parameters()), ("tensor", layers.model.named_buffers())):
-        for name, tensor in tensors:
-            for kind, table in _TENSOR_TABLES.items():
-                collect(getattr(tensor, table, None), kind, scope, name)
-    return found
+    """The hooks that are on the model now, and the global ones, apart from hookrun's own."""
+    model = layers.model
+    owners = [
+        ("global", "every module", hook_tables(None)),
+        *(("module", layers.name_of(module) or ROOT, hook_tables(module)) for module in model.modules()),
+        *(("parameter", name, tensor_hook_tables(tensor)) for name, tensor in model.named_parameters()),
+        *(("tensor", name, tensor_hook_tables(tensor)) for name, tensor in model.named_buffers()),
+    ]
+    return [
+        Installed(Hook(kind, scope, owner, *_identify(function)), table, handle)
+        for scope, owner, tables in owners
+        for kind, table in tables.items()
+        for handle, function in table.items()
+        if not (getattr(function, "__module__", None) or "").startswith("hookrun.capturing")
+    ]
 
 
 def hook_variables(layers: Layers) -> list[object]:
     """What the model's own hooks can reach by name, and so may collect their tensors in."""
     found: list[object] = []
     for entry in installed_hooks(layers):
-        function = entry.table[entry.handle]
-        while isinstance(function, functools.partial | torch_module._WrappedHook):
-            found += [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
-            function = function.func if isinstance(function, functools.partial) else function.hook
+        function, bound = unwrap_hook(entry.table[entry.handle])
+        found += bound
         if inspect.isfunction(function) or inspect.ismethod(function):
             with suppress(ValueError):  # a variable that is not yet assigned
                 variables = inspect.getclosurevars(function)
@@ -122,7 +116,7 @@ def lifted(entry: Installed) -> Iterator[None]:
         entry.table.update(before)
 
 
-class TensorHooks(SeeThroughMode):
+class TensorHooks(OperationTap):
     """Sees the tensor hooks that are added during a forward pass. Those that are `muted` do nothing."""
 
     def __init__(self, layers: Layers, muted: Callable[[Hook], bool] = lambda _: False) -> None:
@@ -151,9 +145,7 @@ def _describe(layers: Layers, registrar: str, function: Any) -> Hook:
 
 def _identify(function: Any) -> tuple[str, str, int]:
     """The name, file and line of the code behind a hook, through partials and wrappers."""
-    while isinstance(function, functools.partial | torch_module._WrappedHook):
-        function = function.func if isinstance(function, functools.partial) else function.hook
-    function = inspect.unwrap(function)
+    function = inspect.unwrap(unwrap_hook(function)[0])
     name = getattr(function, "__qualname__", type(function).__qualname__)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return (name, code.co_filename, code.co_firstlineno) if code else (name, "", 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from hookrun.capturing.torch_private import COMPILED_PART
 from hookrun.common.messages import did_you_mean
 from hookrun.common.patterns import BY_TYPE, ROOT, Numbered, match_names, match_types, numbered_children
 from hookrun.errors import BadInput
@@ -20,7 +21,7 @@ class Layers:
         self.entry: Callable[..., Any] = model  # what a forward pass calls
         self.by_name: dict[str, nn.Module] = {
             # torch.compile's wrapper is no part of the names that the user knows; what it wraps takes its place.
-            ".".join(part for part in name.split(".") if part != "_orig_mod") or ROOT: module
+            ".".join(part for part in name.split(".") if part != COMPILED_PART) or ROOT: module
             for name, module in model.named_modules(remove_duplicate=False)
         }
         self._first_names = {id(module): name for name, module in reversed(self.by_name.items())}
@@ -64,7 +65,9 @@ class Layers:
         if pattern.startswith(BY_TYPE):
             return self._of_type(pattern.removeprefix(BY_TYPE))
         names = list(self.by_name)
-        found = match_names(pattern, names, self._numbered) or match_names(pattern.replace("_orig_mod.", ""), names)
+        found = match_names(pattern, names, self._numbered) or match_names(
+            pattern.replace(f"{COMPILED_PART}.", ""), names
+        )
         if not found:
             nearest = ", ".join(difflib.get_close_matches(pattern, names, 4, cutoff=0))
             raise BadInput(f"No layer matches {pattern!r}. The nearest are {nearest}; `hookrun layers` lists them all.")

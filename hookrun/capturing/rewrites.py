@@ -1,16 +1,17 @@
 """Faster ways to compute the same convolutions and linear layers, between the tensors that are recorded.
 
-Nothing in the model is changed: a mode answers its calls from prepared copies of the weights.
+Nothing in the model is changed: a tap answers its calls from prepared copies of the weights.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hookrun.capturing.modes import Function, SeeThroughMode, named_arguments
+from hookrun.capturing.forward import Function, OperationTap, named_arguments
+from hookrun.capturing.torch_private import VERSION, pack_convolution, pack_linear, packed_convolution, packed_linear
 from hookrun.tensors import trees
 
 _PARAMETERS = {
@@ -19,8 +20,7 @@ _PARAMETERS = {
     "batch_norm": "input running_mean running_var weight bias training momentum eps",
 }
 _ACTIVATIONS = {"relu": "relu", "relu_": "relu", "gelu": "gelu", "silu": "swish"}  # to oneDNN's names
-_METADATA = ("dim", "ndim", "shape", "size", "dtype", "device", "requires_grad", "is_nested", "layout", "_version")
-_onednn: Any = torch.ops.mkldnn
+_METADATA = ("dim", "ndim", "shape", "size", "dtype", "device", "requires_grad", "is_nested", "layout", VERSION)
 
 
 class Diverged(Exception):
@@ -55,21 +55,27 @@ class _Layer:
         return self.prepared[key]
 
 
-@dataclass
-class Rewrites:
+class RewriteOptions(NamedTuple):
     channels_last: bool
     onednn_convolutions: bool  # with weights packed once, and the activation after them fused in
     onednn_linear: bool
+
+
+@dataclass
+class Rewrites:
+    """The rewrites of one model."""
+
+    options: RewriteOptions
     layers: dict[int, _Layer] = field(default_factory=dict)  # by the id of the weight; empty until a pass has planned
 
-    def planner(self) -> SeeThroughMode:
+    def planner(self) -> OperationTap:
         return _Planner(self.layers)
 
     def keep_operations_apart(self) -> None:
         for layer in self.layers.values():
             layer.followers.clear()
 
-    def mode(self, half: bool, as_planned: bool) -> SeeThroughMode:
+    def tap(self, half: bool, as_planned: bool) -> OperationTap:
         """On an input of another size the model may take other steps, so each operation then stays on its own."""
         return _Rewriter(self, half, as_planned)
 
@@ -77,15 +83,15 @@ class Rewrites:
         convolutions = [layer for layer in self.layers.values() if layer.weight.ndim == 4]
         folded = sum(name == "batch_norm" for layer in convolutions for name, _ in layer.followers)
         changes = {
-            "channels_last": self.channels_last and len(convolutions),
+            "channels_last": self.options.channels_last and len(convolutions),
             "batch_norms_folded": folded,
-            "onednn_convolutions": self.onednn_convolutions and len(convolutions),
-            "onednn_linear": self.onednn_linear and len(self.layers) - len(convolutions),
+            "onednn_convolutions": self.options.onednn_convolutions and len(convolutions),
+            "onednn_linear": self.options.onednn_linear and len(self.layers) - len(convolutions),
         }
         return {name: count for name, count in changes.items() if count}
 
 
-class _Planner(SeeThroughMode):
+class _Planner(OperationTap):
     """Follows each result to its users. The recorder's copies count as users, so nothing recorded is rewritten away."""
 
     def __init__(self, layers: dict[int, _Layer]) -> None:
@@ -138,7 +144,7 @@ def _can_follow(layer: _Layer, name: str, call: dict[str, Any]) -> bool:
     return name in _ACTIVATIONS and all(earlier == "batch_norm" for earlier, _ in layer.followers)
 
 
-class _Rewriter(SeeThroughMode):
+class _Rewriter(OperationTap):
     def __init__(self, rewrites: Rewrites, half: bool, as_planned: bool) -> None:
         super().__init__()
         self._rewrites, self._half, self._as_planned = rewrites, half, as_planned
@@ -170,9 +176,11 @@ class _Rewriter(SeeThroughMode):
         followers = layer.followers if self._as_planned else []
         onednn = not self._half and given.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if is_convolution:
-            onednn &= self._rewrites.onednn_convolutions and not graph and not isinstance(call.get("padding"), str)
+            onednn &= (
+                self._rewrites.options.onednn_convolutions and not graph and not isinstance(call.get("padding"), str)
+            )
         else:
-            onednn &= self._rewrites.onednn_linear
+            onednn &= self._rewrites.options.onednn_linear
         followers = [(name, more) for name, more in followers if name == "batch_norm" or (onednn and not graph)]
         folded = any(name == "batch_norm" for name, _ in followers)
         fused: tuple[Any, ...] = ("none", [], "")
@@ -189,10 +197,10 @@ class _Rewriter(SeeThroughMode):
     def _convolve(self, layer: _Layer, call: dict[str, Any], folded: bool, fused: tuple[Any, ...] | None) -> Tensor:
         weight, bias = layer.effective(folded)
         given = call["input"]
-        if self._rewrites.channels_last:
+        if self._rewrites.options.channels_last:
             given = given.contiguous(memory_format=torch.channels_last)
         if fused is None:
-            if self._rewrites.channels_last:
+            if self._rewrites.options.channels_last:
                 weight = layer.cached(("last", folded), lambda: weight.contiguous(memory_format=torch.channels_last))
             call.update(input=given, weight=weight, bias=bias)
             return functional.conv2d(**call)
@@ -200,8 +208,8 @@ class _Rewriter(SeeThroughMode):
         geometry = (*steps, call.get("groups", 1))
         # Packed for a fixed batch size, so that the results do not depend on which batch came first.
         size = [8, *given.shape[1:]]
-        packed = layer.cached(("packed", folded), _onednn._reorder_convolution_weight, weight, *geometry, size)
-        result: Tensor = _onednn._convolution_pointwise(given, packed, bias, *geometry, *fused)
+        packed = layer.cached(("packed", folded), pack_convolution, weight, geometry, size)
+        result: Tensor = packed_convolution(given, packed, bias, geometry, fused)
         return result
 
 
@@ -218,12 +226,8 @@ def _linear(layer: _Layer, given: Tensor, fused: tuple[Any, ...], graph: bool) -
 
 def _product(flat: Tensor, layer: _Layer, fused: tuple[Any, ...] = ("none", [], ""), transposed: bool = False) -> Any:
     weight, bias = layer.effective(False)
-    packed = layer.cached(("packed", transposed), _pack_linear, weight.T if transposed else weight)
-    return _onednn._linear_pointwise(flat.contiguous(), packed, None if transposed else bias, *fused)
-
-
-def _pack_linear(weight: Tensor) -> Any:
-    return _onednn._reorder_linear_weight(weight.contiguous(), 1024)
+    packed = layer.cached(("packed", transposed), pack_linear, weight.T if transposed else weight)
+    return packed_linear(flat, packed, None if transposed else bias, fused)
 
 
 class _Linear(torch.autograd.Function):

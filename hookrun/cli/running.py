@@ -81,7 +81,7 @@ def verify(arguments: Namespace) -> int:
         compose(results.runs[0].config)  # a wrong file or key is refused before torch loads
         path = results.path
     tune_process()
-    from hookrun.runner.verify import verify as verify_file
+    from hookrun.job.verify import verify as verify_file
 
     with _prints_to_stderr():
         verification = verify_file(path, runnable, everything=arguments.all)

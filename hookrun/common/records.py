@@ -1,5 +1,6 @@
 """What a pass over the data hands to the store."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class Key(NamedTuple):
     call: int
     name: str  # `activation`, `gradient.1.0`, `gradcam`, `id`, `gradcam.deletion`
     group: str = "layers"  # or `samples`, `attributions`, `metrics`, `previews`
-    variant: str = ""  # tells apart the forms in which runs store one tensor; empty where all runs agree
+    variant: str = ""  # words that tell apart what runs store under one name: a run wants those that are all its own
 
     @property
     def kind(self) -> str:
@@ -49,6 +50,27 @@ def gradient_key(key: Key) -> Key:
 
 
 Findings = dict[Key, list[Finding]]
+Noted = list[tuple[Key, Finding]]  # findings in the order in which they were made
+
+
+def by_layer_and_kind(keys: Iterable[Key]) -> dict[tuple[str | None, str], list[Key]]:
+    found: dict[tuple[str | None, str], list[Key]] = {}
+    for key in keys:
+        found.setdefault((key.layer, key.kind), []).append(key)
+    return found
+
+
+def by_key(noted: Noted) -> Findings:
+    findings: Findings = {}
+    for key, finding in noted:
+        findings.setdefault(key, []).append(finding)
+    return findings
+
+
+def with_gradients(keys: Iterable[Key], *findings: Finding) -> Noted:
+    """The findings, noted for each tensor and for its gradient."""
+    values = dict.fromkeys(map(value_key, keys))
+    return [(at, finding) for key in values for at in (key, gradient_key(key)) for finding in findings]
 
 
 @dataclass
@@ -85,7 +107,7 @@ class RunRecord:
     compression: str
 
     def wants(self, key: Key) -> bool:
-        if key.variant not in ("", self.variant):
+        if not set(key.variant.split()) <= set(self.variant.split()):
             return False
         if key.group in ("samples", "previews"):
             return True

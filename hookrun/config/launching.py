@@ -21,7 +21,7 @@ _NO_LOGGING = {"version": 1, "root": None}
 
 def launch_job(runs: Sequence[Run], config: DictConfig, command: str) -> Path | None:
     """Run the job. `config` holds the `hydra` node. Returns the file, or None if other shards have yet to finish."""
-    from hookrun.job import run_job
+    from hookrun.job import Launcher, run_job
 
     launcher = config.hydra.launcher
     kind = str(launcher._target_).rpartition(".")[2]
@@ -35,7 +35,7 @@ def launch_job(runs: Sequence[Run], config: DictConfig, command: str) -> Path | 
     else:
         parallel = shards if kind == "LocalLauncher" else 1
     launch = partial(_launch, config, Path(f"{runs[0].config.output}.logs"))
-    return run_job(runs, command=command, launch=launch, parallel_here=parallel)
+    return run_job(runs, command=command, launcher=Launcher(launch, parallel))
 
 
 def _launch(config: DictConfig, logs: Path, tasks: list[Callable[[], None]]) -> None:

@@ -1,7 +1,7 @@
-"""Dry runs in; a verdict and a repair for each layer out."""
+"""Dry runs in; a verdict and a repair for each tensor out."""
 
 from hookrun.diagnosis.diagnose import diagnose
-from hookrun.diagnosis.dry import DryRuns
-from hookrun.diagnosis.question import Diagnosis, Question
+from hookrun.diagnosis.dry import DryRuns, ModelRaised
+from hookrun.diagnosis.facts import Diagnosis, DiagnosisRequest
 
-__all__ = ["Diagnosis", "DryRuns", "Question", "diagnose"]
+__all__ = ["Diagnosis", "DiagnosisRequest", "DryRuns", "ModelRaised", "diagnose"]

@@ -2,21 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from hookrun.capturing.forward import ForwardResult, Tap, forward
 from hookrun.capturing.hooks import hook_variables
 from hookrun.capturing.layers import Layers
-from hookrun.capturing.modes import SeeThroughMode
-from hookrun.capturing.probes import unwrap
-from hookrun.capturing.recorder import Recorder
-from hookrun.capturing.state import contents_kept, patched, preserved, undoing_writes
+from hookrun.capturing.repairs import Repairs
+from hookrun.capturing.restore import contents_kept, patched, preserved, undoing_writes
+from hookrun.capturing.values import unwrap
+from hookrun.common.causes import Finding
+from hookrun.common.records import Key, Noted, with_gradients
 from hookrun.errors import HookrunError
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Batch, Sample, collate
@@ -31,6 +33,8 @@ class ModelRaised(Exception):
 
 @dataclass
 class DryRuns:
+    """The model with the examples that it is examined on."""
+
     layers: Layers
     examples: list[Sample]  # three, which stack
     place: Callable[[Batch], Batch]  # onto the model's device, in its precision
@@ -54,6 +58,7 @@ class DryRuns:
 
     @contextmanager
     def session(self, graph: bool, frozen: bool = False) -> Iterator[None]:
+        """A seeded block after which the model is as it was. What the model raises in it becomes `ModelRaised`."""
         model = self.layers.model
         with (
             preserved(model),
@@ -73,9 +78,10 @@ class DryRuns:
             finally:
                 self._undo_writes()
 
-    def run(self, recorder: Recorder, samples: Sequence[Sample], *modes: SeeThroughMode, graph: bool = False) -> Any:
-        with self.session(graph or recorder.repairs.keep_graph):
-            return recorder.run(self.batch(samples), *modes)
+    def run(self, samples: Sequence[Sample], repairs: Repairs, *taps: Tap, graph: bool = False) -> ForwardResult:
+        """One pass in a session of its own."""
+        with self.session(graph or repairs.keep_graph):
+            return forward(self.layers, self.batch(samples), [repairs, *taps])
 
     def moved(self, output: Any, reference: Any, samples: Sequence[Sample]) -> float:
         """How far an output is from the reference, or 0 within rounding. Padded positions do not count."""
@@ -83,6 +89,12 @@ class DryRuns:
         ours, theirs = (_real_values(value, mask) for value in (output, reference))
         distance = max((difference(ours[path], theirs[path]) for path in ours.keys() & theirs.keys()), default=0.0)
         return distance if distance > self.rounding else 0.0
+
+
+def output_moved(keys: Iterable[Key], distance: float) -> Noted:
+    """The warning for these tensors, if recording them moves the model's output by what `DryRuns.moved` gave."""
+    detail = f"Recording it moves the model's output by {distance:.1e} of its norm, which is beyond rounding."
+    return with_gradients(keys, Finding("output_moved", detail, "modes.fast_path=true")) if distance else []
 
 
 def _real_values(output: Any, mask: Tensor | None) -> dict[str, Tensor]:
@@ -115,3 +127,66 @@ def culprits(suspects: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> lis
         return list(suspects)
     half = len(suspects) // 2
     return culprits(suspects[:half], fails) + culprits(suspects[half:], fails)
+
+
+EXAMPLES = 3
+
+
+def fill_examples(found: list[Sample]) -> list[Sample]:
+    """Three different samples that stack, made from the first where there are too few."""
+    first = found[0]
+    examples = [*found, *(_rolled(first, shift) for shift in range(1, EXAMPLES))][:EXAMPLES]
+    lengths = {len(sample.mask) for sample in examples if sample.mask is not None}
+    if first.padding and len(lengths) == 1:  # the dry runs must see what padding does
+        examples[-1] = _shortened(examples[-1]) or examples[-1]
+    return examples
+
+
+def _rolled(sample: Sample, shift: int) -> Sample:
+    """Masks and token ids stay as they are, unless there is nothing else to vary."""
+    inputs = sample.inputs
+    varied = [tensor for tensor in inputs if tensor.is_floating_point()][:1] or inputs[:1]
+
+    def roll(tensor: Tensor) -> Tensor:
+        if not any(tensor is each for each in varied) or not tensor.ndim:
+            return tensor
+        rolled = tensor.roll(shift * max(tensor.shape[-1] // 3, 1), -1)
+        return rolled + 0.1 * shift if tensor.is_floating_point() and rolled.equal(tensor) else rolled
+
+    args, kwargs = trees.map_tensors(roll, (sample.args, sample.kwargs))
+    return replace(sample, args=args, kwargs=kwargs)
+
+
+def _shortened(sample: Sample) -> Sample | None:
+    """A sequence without its last position."""
+    first = next(iter(sample.inputs), torch.empty(()))
+    length = len(sample.mask) if sample.mask is not None else len(first) if first.ndim == 1 else 0
+    if length < 2 or (sample.mask is None and first.is_floating_point()):
+        return None
+    args, kwargs, mask = trees.map_tensors(
+        lambda tensor: tensor[:-1] if tensor.shape[:1] == (length,) else tensor,
+        (sample.args, sample.kwargs, sample.mask),
+    )
+    return replace(sample, args=args, kwargs=kwargs, mask=mask)
+
+
+def resized(sample: Sample) -> Iterator[Sample]:
+    """The sample with one axis changed: a sequence's length, a picture's height, or each axis of a series in turn."""
+    if shorter := _shortened(sample):
+        yield shorter
+        return
+    first = next(iter(sample.inputs), torch.empty(()))
+    for axis in {2: (0, 1), 3: (1,)}.get(first.ndim, ()):
+
+        def resize(tensor: Tensor, axis: int = axis) -> Tensor:
+            size = first.shape[axis]
+            if tensor.ndim != first.ndim or tensor.shape[axis] != size:
+                return tensor
+            return (
+                tensor.narrow(axis, 0, size // 2)
+                if size >= 64 or first.ndim == 2 < size
+                else torch.cat([tensor] * 2, axis)
+            )
+
+        args, kwargs = trees.map_tensors(resize, (sample.args, sample.kwargs))
+        yield replace(sample, args=args, kwargs=kwargs)

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookrun.capturing.forcing import Cut
+from hookrun.capturing.forcing import Cut, ForceGradients
+from hookrun.capturing.forward import Call, Tap, forward
 from hookrun.capturing.hooks import Hook, TensorHooks, installed_hooks, lifted
-from hookrun.capturing.layers import Layers
-from hookrun.capturing.modes import SeeThroughMode
-from hookrun.capturing.probes import Unwrapped, Value
-from hookrun.capturing.recorder import Recorder, Wanted
 from hookrun.capturing.repairs import Repairs
+from hookrun.capturing.taps import Recorder, Replace, Wanted
+from hookrun.capturing.torch_private import is_overwritten_saved_tensor
+from hookrun.capturing.values import Value
 from hookrun.common.causes import Finding
-from hookrun.common.records import Key
-from hookrun.diagnosis.dry import DryRuns, ModelRaised, culprits, difference
-from hookrun.diagnosis.watch import Watch
+from hookrun.common.records import GRADIENT_KINDS, Key, Noted, value_key, value_kind
+from hookrun.diagnosis.dry import DryRuns, ModelRaised, culprits, difference, output_moved
+from hookrun.diagnosis.facts import Batching
+from hookrun.diagnosis.ops import OpTrace, PlainRun
 from hookrun.errors import explain
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
@@ -33,77 +34,141 @@ _UNUSED = Finding(
 )
 
 
-class _Probing(Recorder):
-    """Also notes where a plain tensor hook would sit on a layer that returns its input, and can nudge outputs."""
+class GradientFacts(NamedTuple):
+    repairs: Repairs
+    findings: Noted
+    needs_graph: bool = True
+    failing: frozenset[Key] = frozenset()  # the gradients that the backward pass raises on the way to
 
-    def __init__(self, layers: Layers, wanted: Wanted, repairs: Repairs, nudged: Collection[Key] = ()) -> None:
-        super().__init__(layers, wanted, repairs)
-        self.plain_edges: dict[Key, Any] = {}
-        self._nudged = nudged
-        self._given: dict[tuple[str, int], list[Tensor]] = {}
 
-    def enter(self, layer: str, route: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        self._given[layer, self.calls[layer]] = trees.tensors((args, kwargs))
-        return super().enter(layer, route, args, kwargs)
+def check_gradients(
+    dry: DryRuns,
+    plain: PlainRun,
+    wanted: Wanted,
+    repairs: Repairs,
+    readouts: Sequence[Readout],
+    batching: Batching,
+    keys: list[Key],
+) -> GradientFacts:
+    """Try the probes for `keys`, which are gradients of float tensors. `readouts` all read the same outputs."""
+    findings: Noted = []
+    failing: set[Key] = set()
+    for samples, present in _reaching(dry, wanted, repairs, batching, keys):
+        check = _GradientCheck(dry, samples, wanted, repairs, readouts, frozen=not plain.graph)
+        findings += check.findings(present, plain.ops)
+        findings += output_moved(present, check.moved)
+        repairs, failing = check.repairs, failing | check.failing
+    return GradientFacts(repairs, findings, True, frozenset(failing))
 
-    def probe(self, key: Key, opened: Unwrapped) -> Tensor:
-        data, given = opened.data, self._given[key.layer, key.call]
-        if key.kind == "gradient" and data.requires_grad and any(data is tensor for tensor in given):
-            self.plain_edges[key] = torch.autograd.graph.get_gradient_edge(data)
-        zero = super().probe(key, opened)
-        return zero + 1e-3 * data.detach().abs() if key in self._nudged else zero
+
+def _reaching(
+    dry: DryRuns, wanted: Wanted, repairs: Repairs, batching: Batching, keys: list[Key]
+) -> Iterator[tuple[list[Sample], list[Key]]]:
+    """Examples that between them reach every key, each with the keys that it is the first to reach."""
+    if keys and not batching.needs_batch_of_one:
+        yield dry.examples[: 1 if batching.accepts_batch_of_one and not batching.coupled else 2], keys
+        return
+    for example in dry.examples:
+        if not keys:
+            return
+        recorder = Recorder({layer: {*map(value_kind, kinds)} for layer, kinds in wanted.items()}, repairs)
+        dry.run([example], replace(repairs, force_grad=False), recorder)
+        reached = {key for key, value in recorder.values.items() if value.tensor.numel()}
+        if present := [key for key in keys if value_key(key) in reached]:
+            yield [example], present
+        keys = [key for key in keys if value_key(key) not in reached]
+
+
+class _ReturnedInputs(Tap):
+    """Notes where a plain tensor hook would sit on a layer that returns its input."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self.at = wanted
+        self.edges: dict[Key, Any] = {}
+        self._given: dict[Call, list[Tensor]] = {}
+
+    def enter(self, call: Call, given: Arguments) -> Arguments:
+        self._given[call] = trees.tensors(given)
+        return given
+
+    def leave(self, call: Call, output: Any) -> Any:
+        given = self._given.pop(call)
+        for path, leaf in trees.leaves(output).items():
+            if any(leaf is tensor for tensor in given) and leaf.requires_grad:
+                self.edges[call.key(f"gradient{path}")] = torch.autograd.graph.get_gradient_edge(leaf)
+        return output
 
 
 class _Trial(NamedTuple):
-    recorder: _Probing
+    """A forward pass with probes on."""
+
+    recorder: Recorder
+    plain_edges: dict[Key, Any]
     output: Any
     values: Tensor  # the target's
 
-    def gradients(self) -> dict[Key, Value]:
-        return self.recorder.gradients(self.values.sum(), keep_graph=True)
+    def gradients(self, keys: Collection[Key]) -> dict[Key, Value]:
+        return self.recorder.gradients(self.values.sum(), keys, keep_graph=True)
 
 
-class GradientCheck:
-    """Tries the probes on `samples`, and adds what they need to `repairs`."""
+class _GradientCheck:
+    """Tries the probes on some samples. `repairs` grows by what they need."""
 
     def __init__(
-        self, dry: DryRuns, samples: Sequence[Sample], wanted: Wanted, repairs: Repairs, readout: Readout, frozen: bool
+        self,
+        dry: DryRuns,
+        samples: Sequence[Sample],
+        wanted: Wanted,
+        repairs: Repairs,
+        readouts: Sequence[Readout],
+        frozen: bool,
     ) -> None:
-        self.dry, self.samples, self.wanted, self.repairs, self.readout = dry, samples, wanted, repairs, readout
-        self._frozen = frozen
-        self._tensor_hooks = TensorHooks(dry.layers)  # some are added only to a tensor that requires a gradient
+        self.dry, self.samples, self.repairs = dry, samples, repairs
+        self.wanted = {layer: {*kinds} & {*GRADIENT_KINDS} for layer, kinds in wanted.items()}
+        self.failing: set[Key] = set()
         self.moved = 0.0  # how far the probes change the model's output, beyond rounding
+        self._readouts, self._frozen = readouts, frozen
+        self._tensor_hooks = TensorHooks(dry.layers)  # some are added only to a tensor that requires a gradient
 
-    def findings(self, keys: Sequence[Key], seen: Watch) -> Iterator[tuple[Key, Finding]]:
+    def findings(self, keys: Sequence[Key], ops: OpTrace) -> Iterator[tuple[Key, Finding]]:
         """`keys` are the gradients of the float tensors that these samples give."""
-        self._watching = [] if seen.uses_multihead else [self._tensor_hooks]  # a mode would close torch's fast path
-        reference = self.dry.run(Recorder(self.dry.layers, {}, self.repairs), self.samples)
+        watching = [] if ops.uses_multihead else [self._tensor_hooks]  # which would close torch's fast path
+        reference = self.dry.run(self.samples, self.repairs).output
         try:
-            gradients, failed, found = self._measure(reference)
+            gradients, found = self._measure(reference, watching)
         except ModelRaised:
-            refused = self._get_forward_going(reference)
-            yield from ((key, refused[key.layer]) for key in keys if key.layer in refused)
-            gradients, failed, found = self._measure(reference)
+            self._get_forward_going(reference)
+            gradients, found = self._measure(reference, watching)
+        unprobed = self.repairs.unprobed
+        yield from ((key, unprobed[key.layer]) for key in keys if key.layer in unprobed)
         yield from found
         if self.repairs.copy_saved:
             yield from ((key, SAVED_COPIES) for key in gradients)
-        keys = [key for key in keys if key.layer not in self.repairs.unprobed and key not in failed]
+        keys = [key for key in keys if key.layer not in unprobed and key not in self.failing]
         missing = [key for key in keys if key not in gradients]
-        cuts = self._cuts() if missing or seen.may_cut else {}
+        cuts = self._cuts() if missing or ops.may_cut else {}
         yield from ((key, self._cut_finding(cuts[key], key in gradients)) for key in keys if key in cuts)
         yield from self._unreached([key for key in missing if key not in cuts])
-        yield from self._foreign_hooks(gradients, seen.added + self._tensor_hooks.added)
+        yield from self._foreign_hooks(gradients, ops.added + self._tensor_hooks.added)
 
     @contextmanager
     def _trial(
-        self, only: Collection[str] | None = None, *modes: SeeThroughMode, nudged: Collection[Key] = (), **changes: Any
+        self, only: Collection[str] | None = None, *taps: Tap, forcing: ForceGradients | None = None, **changes: Any
     ) -> Iterator[_Trial]:
+        """With probes on `only` those layers, and `changes` to the repairs. `forcing` bridges every cut."""
         repairs = replace(self.repairs, **changes)
         wanted = {layer: kinds for layer, kinds in self.wanted.items() if only is None or layer in only}
-        with self.dry.session(graph=True, frozen=self._frozen or repairs.force_grad):
-            recorder, batch = _Probing(self.dry.layers, wanted, repairs, nudged), self.dry.batch(self.samples)
-            output = recorder.run(batch, *modes)
-            yield _Trial(recorder, output, self.readout.values(output, batch))
+        recorder, returned = (
+            Recorder(wanted, replace(repairs, force_grad=True) if forcing else repairs),
+            _ReturnedInputs(wanted),
+        )
+        first = [replace(repairs, force_grad=False, detach_escapes=False), forcing] if forcing else [repairs]
+        with self.dry.session(graph=True, frozen=self._frozen or repairs.force_grad or forcing is not None):
+            batch = self.dry.batch(self.samples)
+            output = forward(self.dry.layers, batch, [*first, *taps, returned, recorder]).output
+            # Unequal weights, since the targets' plain sum may be constant, as that of all probabilities is.
+            values = [readout.values(output, batch) / number for number, readout in enumerate(self._readouts, 1)]
+            yield _Trial(recorder, returned.edges, output, torch.stack(values).sum(0))
 
     def _fault(self, only: Collection[str] | None, reference: Any, **changes: Any) -> BaseException | float:
         """What the forward pass raises with probes on these layers, or else how far they move the output."""
@@ -113,39 +178,37 @@ class GradientCheck:
         except ModelRaised as raised:
             return raised.__cause__ or raised
 
-    def _get_forward_going(self, reference: Any) -> dict[str, Finding]:
-        """The forward pass raises once it has a graph. Returns the layers that must go without a probe."""
+    def _get_forward_going(self, reference: Any) -> None:
+        """The forward pass raises once it has a graph. Repair that, or else leave the layers to blame unprobed."""
         if not isinstance(self._fault(None, reference, detach_escapes=True), BaseException):
-            self.repairs.detach_escapes = True
-            return {}
+            self.repairs = replace(self.repairs, detach_escapes=True)
+            return
         self._frozen = True
-        layers = list(self.wanted)
-        refused = {}
+        layers, unprobed = list(self.wanted), dict(self.repairs.unprobed)
         for layer in culprits(layers, lambda some: isinstance(self._fault(some, reference), BaseException)) or layers:
             error = self._fault([layer], reference)
             reason = explain(error) if isinstance(error, BaseException) else "an error"
             detail = f"With a graph from this layer on, the model raises {reason}."
-            refused[layer] = Finding("backward_fails", detail, "hook=forward", skips=True)
-        self.repairs.unprobed |= refused.keys()
-        return refused
+            unprobed[layer] = Finding("backward_fails", detail, "hook=forward", skips=True)
+        self.repairs = replace(self.repairs, unprobed=unprobed)
 
-    def _measure(self, reference: Any) -> tuple[dict[Key, Value], set[Key], list[tuple[Key, Finding]]]:
-        """The gradients, the keys for which backward raises, and what was found on the way."""
-        with self._trial(None, *self._watching) as trial:
+    def _measure(self, reference: Any, watching: Sequence[Tap]) -> tuple[dict[Key, Value], Noted]:
+        """The gradients, and what was found on the way. It goes round again after each repair."""
+        with self._trial(None, *watching) as trial:
             self.moved = self.dry.moved(trial.output, reference, self.samples)
             if self.moved and (aliased := self._aliased(reference)):
-                self.repairs.aliased |= aliased
+                self.repairs = replace(self.repairs, aliased=self.repairs.aliased | aliased)
             else:
                 try:
-                    gradients = trial.gradients()
-                    return gradients, set(), list(self._shared_inputs(trial, gradients))
+                    gradients = trial.gradients(trial.recorder.probes)
+                    return gradients, list(self._shared_inputs(trial, gradients))
                 except torch.OutOfMemoryError:
                     raise
                 except RuntimeError as error:
-                    if self.repairs.copy_saved or "inplace operation" not in str(error):
+                    if self.repairs.copy_saved or not is_overwritten_saved_tensor(error):
                         return self._one_by_one(trial)
-                    self.repairs.copy_saved = True
-        return self._measure(reference)
+                    self.repairs = replace(self.repairs, copy_saved=True)
+        return self._measure(reference, watching)
 
     def _aliased(self, reference: Any) -> set[str]:
         """The layers at which handing on a copy changes the model's output."""
@@ -155,14 +218,13 @@ class GradientCheck:
         suspects = culprits(layers, lambda some: bool(self._fault(some, reference)))
         return {s for s in suspects if not self._fault([s], reference, aliased=self.repairs.aliased | {s})}
 
-    def _one_by_one(self, trial: _Trial) -> tuple[dict[Key, Value], set[Key], list[tuple[Key, Finding]]]:
+    def _one_by_one(self, trial: _Trial) -> tuple[dict[Key, Value], Noted]:
         """Backward raises part of the way down, and the probes above that point still get their gradients."""
-        probes, errors = trial.recorder.probes, {}
+        errors = {}
 
         def raises(keys: Sequence[Key]) -> bool:
-            trial.recorder.probes = {key: probes[key] for key in keys}
             try:
-                trial.gradients()
+                trial.gradients(set(keys))
             except RuntimeError as error:
                 errors[keys[0]] = explain(error)
                 return True
@@ -170,18 +232,14 @@ class GradientCheck:
 
         found = [
             (key, Finding("backward_fails", f"The model's backward raises {errors[key]}.", "hook=forward", skips=True))
-            for key in culprits(list(probes), raises)
+            for key in culprits(list(trial.recorder.probes), raises)
         ]
-        failed = {key for key, _ in found}
-        self.repairs.unprobed_keys |= failed
-        trial.recorder.probes = {key: probe for key, probe in probes.items() if key not in failed}
-        return trial.gradients(), failed, found
+        self.failing = {key for key, _ in found}
+        return trial.gradients(trial.recorder.probes.keys() - self.failing), found
 
     def _shared_inputs(self, trial: _Trial, gradients: dict[Key, Value]) -> Iterator[tuple[Key, Finding]]:
         recorder = trial.recorder
-        edges = {
-            k: e for k, e in recorder.plain_edges.items() if k in gradients and k.layer not in self.repairs.aliased
-        }
+        edges = {k: e for k, e in trial.plain_edges.items() if k in gradients and k.layer not in self.repairs.aliased}
         if not edges:
             return
         plain = torch.autograd.grad(trial.values.sum(), list(edges.values()), allow_unused=True, retain_graph=True)
@@ -193,10 +251,9 @@ class GradientCheck:
 
     def _cuts(self) -> dict[Key, Cut]:
         """Run with every cut bridged, and see which of the bridges each probe's gradient has to cross."""
+        forcing = ForceGradients(self.dry.layers.model)
         try:
-            with self._trial(force_grad=True, keep_graph=False) as trial:
-                forcing = trial.recorder.forcing
-                assert forcing is not None
+            with self._trial(forcing=forcing) as trial:
                 escapes = {cut for cut in forcing.cuts.values() if cut.escapes}
                 mattering = {cut for cut in escapes if self._escape_matters(cut, trial.values.detach())}
                 crossed = forcing.crossings(trial.values.sum(), mattering)
@@ -206,7 +263,7 @@ class GradientCheck:
 
     def _escape_matters(self, cut: Cut, values: Tensor) -> bool:
         try:
-            with self._trial(force_grad=True, nudged_line=cut.line) as trial:
+            with self._trial(forcing=ForceGradients(self.dry.layers.model, cut.line)) as trial:
                 return difference(trial.values.detach(), values) > 0
         except ModelRaised:
             return True
@@ -229,7 +286,7 @@ class GradientCheck:
 
         def matters(nudged: Sequence[Key]) -> bool:
             try:
-                with self._trial(nudged=nudged) as trial:
+                with self._trial(None, Replace(dict.fromkeys(map(value_key, nudged), _nudge), self.repairs)) as trial:
                     return difference(trial.values.detach(), values) > 0
             except ModelRaised:
                 return True
@@ -253,10 +310,14 @@ class GradientCheck:
                     if entry.hook in some:
                         stack.enter_context(lifted(entry))
                 trial = stack.enter_context(self._trial(None, TensorHooks(self.dry.layers, some.__contains__)))
-                without = trial.gradients()
+                without = trial.gradients(gradients)
             shared = gradients.keys() & without.keys()
             return [k for k in shared if difference(without[k].tensor, gradients[k].tensor) > 100 * self.dry.rounding]
 
         for hook in culprits(hooks if gradients else [], lambda some: bool(changed_without(some))):
             finding = Finding("foreign_hook", f"The hook {hook} changes the gradient on its way here.")
             yield from ((key, finding) for key in changed_without([hook]))
+
+
+def _nudge(tensor: Tensor) -> Tensor:
+    return tensor + 1e-3 * tensor.detach().abs()

@@ -5,8 +5,15 @@ import time
 from collections.abc import Sequence
 
 from hookrun.errors import BadInput
-from hookrun.job.plan import Fingerprint, Plan
-from hookrun.job.sameness import follow_mended_data, origins_differ, work_differs
+from hookrun.job.fingerprint import (
+    Fingerprint,
+    fingerprints,
+    fingerprints_differ,
+    follow_mended_data,
+    pass_fingerprints,
+    work_differs,
+)
+from hookrun.runner.plan import Plan
 from hookrun.store.locks import Holder
 from hookrun.store.work import Work
 
@@ -28,8 +35,8 @@ def refuse_rivals(work: Work, role: str) -> None:
             others = work.locks.others()
             orphans = all(other.role == TASK and other.is_here for other in others)
             if orphans:
-                for ticket in work.path.glob("launch-*"):
-                    shutil.rmtree(ticket, ignore_errors=True)
+                for lease in work.path.glob("launch-*"):
+                    shutil.rmtree(lease, ignore_errors=True)
         if not (others and orphans and time.monotonic() < deadline):
             return _refuse(work, [other for other in others if _clashes(role, other.role)])
         time.sleep(0.2)
@@ -74,8 +81,8 @@ def claim(work: Work, plan: Plan, role: str, overwrite: bool) -> None:
                 _refuse(work, others)
                 work.clear()
                 saved = None
-            origins = plan.origins()
-            known = [{**was, **now} for was, now in zip(saved or origins, origins, strict=True)]
+            runs = fingerprints(plan)
+            known = [{**was, **now} for was, now in zip(saved or runs, runs, strict=True)]
             if known != saved:
                 work.save_job(known)
             if not work.merging.exists():
@@ -85,7 +92,7 @@ def claim(work: Work, plan: Plan, role: str, overwrite: bool) -> None:
 
 
 def _difference(work: Work, plan: Plan, saved: list[Fingerprint]) -> str | None:
-    difference = origins_differ(saved, plan.origins(), ignoring=_FREE_TO_CHANGE)
+    difference = fingerprints_differ(saved, fingerprints(plan), ignoring=_FREE_TO_CHANGE)
     for planned in plan.passes:
         difference = difference or work_differs(planned, work.folder(planned.name))
     return difference
@@ -95,7 +102,7 @@ def _reconcile(work: Work, plan: Plan, saved: list[Fingerprint], difference: str
     """Settles the differences that make no finished row wrong, and returns any other."""
     if not work.holds_results():
         work.clear()
-        saved[:] = plan.origins()
+        saved[:] = fingerprints(plan)
         work.save_job(saved)
         return None
     folders = [work.folder(planned.name) for planned in plan.passes]
@@ -106,10 +113,10 @@ def _reconcile(work: Work, plan: Plan, saved: list[Fingerprint], difference: str
     for planned, folder in zip(plan.passes, folders, strict=True):
         if not folder.indexes():  # such as a pass that failed, and whose model or config has been mended since
             shutil.rmtree(folder.path, ignore_errors=True)
-            for index, origin in planned.origins.items():
-                begun[index] = origin
+            for index, fingerprint in pass_fingerprints(planned).items():
+                begun[index] = fingerprint
     remaining = _difference(work, plan, begun) if begun != saved else difference
-    only_data = not origins_differ(begun, plan.origins(), ignoring=(*_FREE_TO_CHANGE, "data"))
+    only_data = not fingerprints_differ(begun, fingerprints(plan), ignoring=(*_FREE_TO_CHANGE, "data"))
     if remaining and only_data and work.met_unreadable.exists() and not plan.failures:
         return None if follow_mended_data(plan, folders) else remaining
     return remaining

@@ -1,5 +1,7 @@
 """What is missing of a pass, and computing it in this process."""
 
+import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -7,25 +9,35 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hookrun.common.messages import log
 from hookrun.errors import UnreadableSample
-from hookrun.job.plan import PlannedPass
+from hookrun.job.fingerprint import stamped_record
+from hookrun.runner.machine import share_machine
+from hookrun.runner.passes import chunks
+from hookrun.runner.plan import Pass, Plan
+from hookrun.store.locks import Locks
 from hookrun.store.work import Work
 from hookrun.store.writer import Writer
+
+_SCHEDULERS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID")
+_LOOK_AROUND_SECONDS = 3
 
 
 class Share(NamedTuple):
     """The samples of one pass and shard that have yet to be computed."""
 
-    planned: PlannedPass
+    planned: Pass
     shard: int
     indices: Sequence[int]
 
 
-def missing(planned: PlannedPass, work: Work) -> NDArray[np.bool_]:
+def missing(planned: Pass, work: Work) -> NDArray[np.bool_]:
     """A flag for each sample that has yet to be computed."""
     if work.merging.exists():
         return np.zeros(planned.samples, bool)
-    return ~work.folder(planned.name).finished(planned.samples, count_unreadable=planned.skips_unreadable)
+    return ~work.folder(planned.name).finished(
+        planned.samples, count_unreadable=planned.setup.config.dataset.on_error == "skip"
+    )
 
 
 def in_shard(flags: NDArray[np.bool_], shard: int, shards: int) -> Sequence[int]:
@@ -36,15 +48,52 @@ def in_shard(flags: NDArray[np.bool_], shard: int, shards: int) -> Sequence[int]
     return range(int(found[0]), int(found[-1]) + 1) if is_unbroken else found.tolist()
 
 
-def compute(planned: PlannedPass, work: Work, indices: Sequence[int], progress: Callable[[int], object]) -> None:
-    folder, record = work.folder(planned.name), planned.record()
+def missing_shares(plan: Plan, work: Work, shards: int, own: int | None) -> list[Share]:
+    """Of every shard, or of the `own` one."""
+    shares, done, total = [], 0, 0
+    for planned in plan.passes:
+        flags = missing(planned, work)
+        for shard in range(shards) if own is None else [own]:
+            if indices := in_shard(flags, shard, shards):
+                shares.append(Share(planned, shard, indices))
+        done, total = done + int((~flags).sum()), total + len(flags)
+    if done:
+        log.info("Going on from unfinished work: %s of %s samples are done.", f"{done:,}", f"{total:,}")
+    return shares
+
+
+def record_share(share: Share, work: Work, command: str, progress: Callable[[int], object]) -> None:
+    """Compute a share into segments, and free its model."""
+    planned = share.planned
+    folder, record = work.folder(planned.name), stamped_record(planned, command)
     folder.save_record(record)
     try:
-        with Writer(folder.path, record, progress) as writer, closing(planned.built.chunks(indices)) as chunks:
-            for fetch in chunks:
+        with Writer(folder.path, record, progress) as writer, closing(chunks(planned, share.indices)) as computed:
+            for fetch in computed:
                 writer.add(fetch)
     except UnreadableSample:
         work.met_unreadable.touch()
         raise
     finally:
-        planned.built.release()
+        planned.setup.release()
+
+
+class Neighbours:
+    """Shards started by hand on one machine divide it, and take up what one of them leaves when it ends."""
+
+    def __init__(self, locks: Locks, is_shard: bool) -> None:
+        self._locks = locks
+        self._may_have_any = is_shard and not any(name in os.environ for name in _SCHEDULERS)
+        self._next_look = 0.0
+        self.slot, self._slots = 0, 1
+
+    def make_room(self) -> None:
+        if not self._may_have_any or time.monotonic() < self._next_look:
+            return
+        with self._locks.gate():
+            taken = [other.slot for other in self._locks.others() if other.is_here]
+        self._next_look = time.monotonic() + _LOOK_AROUND_SECONDS
+        place = (sum(slot < self._locks.slot for slot in taken), len(taken) + 1)
+        if place != (self.slot, self._slots):
+            self.slot, self._slots = place
+            share_machine(*place)

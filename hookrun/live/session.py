@@ -12,19 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from hookrun.capturing.layers import Layers
-from hookrun.capturing.recorder import Wanted
 from hookrun.capturing.repairs import Repairs
-from hookrun.capturing.state import is_in_backward, is_transformed, patched, without_saved_tensor_hooks
-from hookrun.capturing.substitution import intercepted
+from hookrun.capturing.restore import patched
+from hookrun.capturing.taps import Wanted
+from hookrun.capturing.torch_private import CALL_SLOT, is_in_backward, is_transformed, without_saved_tensor_hooks
 from hookrun.common.messages import did_you_mean, log
 from hookrun.common.patterns import ROOT
 from hookrun.common.schema import Modes
 from hookrun.config import runs_from_keys
-from hookrun.diagnosis import Diagnosis, Question, diagnose
+from hookrun.diagnosis import Diagnosis, DiagnosisRequest, diagnose
 from hookrun.diagnosis.dry import ModelRaised
+from hookrun.diagnosis.facts import TargetFacts
 from hookrun.errors import BadInput
+from hookrun.live.call import CapturedCall
 from hookrun.live.splitting import as_batch, dry_runs
-from hookrun.live.take import Take
 from hookrun.live.trace import Trace
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments
@@ -44,8 +45,15 @@ def capture(
 ) -> Iterator[Trace]:
     """Record layers in your own loop. The trace holds the latest forward pass, and the gradients of your `backward()`.
 
-    `sample_axis` is where the samples lie in the first tensor that you give the model: 1 if it is time-major.
-    `modes` are `fast_path` and `force_grad`, as keywords or as `modes={...}`; the model's mode and the graph are yours.
+    Args:
+        model: The module that you call within the block. Its mode and its graph are yours to set.
+        layers: A name, a pattern or a module of the model, or a list of them.
+        hook: What to take at each layer, as on the command line.
+        sample_axis: Where the samples lie in the first tensor that you give the model: 1 if it is time-major.
+        **modes: `fast_path` and `force_grad`, as keywords or as `modes={...}`.
+
+    Yields:
+        The trace: `trace["layer4"].activation`, `.gradient` and `trace.report`. It stays readable after the block.
     """
     if not isinstance(model, nn.Module):
         raise BadInput(f"hookrun.capture takes an nn.Module, not a {type(model).__name__}.")
@@ -82,7 +90,7 @@ class _Session:
     def __init__(self, layers: Layers, trace: Trace, modes: Modes, sample_axis: int) -> None:
         self._layers, self._trace, self._modes, self._sample_axis = layers, trace, modes, sample_axis
         self._diagnoses: dict[tuple[Any, ...], Diagnosis] = {}
-        self._takes: dict[str, Take] = {}
+        self._calls: dict[str, CapturedCall] = {}
         self._has_warned = False
         self._patches = ExitStack()
         self.stop = self._patches.close
@@ -96,7 +104,7 @@ class _Session:
         model, layers, enter = self._layers.model, self._layers, self._patches.enter_context
         for owner in self._reachable:
             module = model if owner == ROOT else layers[owner]
-            enter(intercepted(module, partial(self._aside, self._call, owner, module)))
+            enter(patched(module, CALL_SLOT, partial(self._aside, self._call, owner, module)))
             # A copy or a pickle made within the block is of the model alone.
             enter(patched(module, "__deepcopy__", partial(self._aside, copy.deepcopy, module)))
             enter(patched(module, "__reduce_ex__", partial(self._aside, module.__reduce_ex__)))
@@ -126,35 +134,35 @@ class _Session:
         # A lazy layer must draw its weights in the user's own call, so the dry runs then come after it.
         if diagnosis is None and not any(map(nn.parameter.is_lazy, layers.model.parameters())):
             diagnosis = examine()
-        take = Take(layers, wanted, diagnosis.repairs if diagnosis else Repairs(checkpoints_off=True))
-        output = take.run(as_batch(entry, given, self._sample_axis))
-        self._diagnoses[situation] = take.diagnosis = diagnosis or examine()
-        self._keep(take)
+        call = CapturedCall(layers, wanted, diagnosis.repairs if diagnosis else Repairs(checkpoints_off=True))
+        output = call.run(as_batch(entry, given, self._sample_axis))
+        self._diagnoses[situation] = call.diagnosis = diagnosis or examine()
+        self._keep(call)
         return output
 
     def _diagnose(self, layers: Layers, wanted: Wanted, given: Arguments) -> Diagnosis:
         modes = replace(self._modes, eval=not layers.model.training, no_grad=not torch.is_grad_enabled() or "auto")
         try:
             with without_saved_tensor_hooks(), dry_runs(layers, given, self._sample_axis) as dry:
-                diagnosis = diagnose(dry, Question(wanted, modes, "predicted", sum_if_no_logits=True))
-            diagnosis.repairs.checkpoints_off &= _reaches_into_checkpoints(diagnosis)
-            return diagnosis
+                diagnosis = diagnose(dry, DiagnosisRequest(wanted, modes, ["predicted"], sum_if_no_logits=True))
+            bypasses = diagnosis.repairs.checkpoints_off and _reaches_into_checkpoints(diagnosis)
+            return replace(diagnosis, repairs=replace(diagnosis.repairs, checkpoints_off=bypasses))
         except ModelRaised:
-            return Diagnosis(Repairs(checkpoints_off=True), Readout("sum"), examined=False)
+            return Diagnosis(Repairs(checkpoints_off=True), (TargetFacts(Readout("sum")),), examined=False)
         finally:
             torch.clear_autocast_cache()  # it would hand the user's call weights that were cast with no graph
 
-    def _keep(self, take: Take) -> None:
-        for layer in take.wanted:
-            if (earlier := self._takes.get(layer)) is not None:
+    def _keep(self, call: CapturedCall) -> None:
+        for layer in call.wanted:
+            if (earlier := self._calls.get(layer)) is not None:
                 # `forward_head` after `forward_features` must not wipe out the layers that only the first one runs.
-                went_elsewhere = not take.calls[layer] and earlier.layers.entry != take.layers.entry
+                went_elsewhere = layer not in call.called and earlier.layers.entry != call.layers.entry
                 # Checkpointing calls the model again in the backward pass; the gradients go to the first graph made.
-                if went_elsewhere or (is_in_backward() and earlier.probes):
+                if went_elsewhere or (is_in_backward() and earlier.recorder.probes):
                     continue
-                earlier.successor = take
-            self._takes[layer] = take
-            self._trace.hold(layer, partial(take.read, layer))
+                earlier.successor = call
+            self._calls[layer] = call
+            self._trace.hold(layer, partial(call.read, layer))
 
 
 def _forward_methods(model: nn.Module) -> list[str]:
@@ -168,7 +176,7 @@ def _reaches_into_checkpoints(diagnosis: Diagnosis) -> bool:
     """If not, they can stay on: the user's `backward`, unlike a run's `autograd.grad`, goes through either kind."""
     inside = any(
         key.kind.startswith("attention") or any(finding.cause == "checkpointed" for finding in found)
-        for key, found in diagnosis.findings.items()
+        for key, found in diagnosis.targets[0].findings.items()
     )
     return inside or bool(diagnosis.repairs.describe().keys() - {"checkpoints_off"})
 

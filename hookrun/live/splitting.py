@@ -14,11 +14,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from hookrun.capturing.layers import Layers
-from hookrun.capturing.recorder import Recorder
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis import DryRuns
-from hookrun.diagnosis.dry import ModelRaised
-from hookrun.diagnosis.examples import EXAMPLES, fill_examples
+from hookrun.diagnosis.dry import EXAMPLES, ModelRaised, fill_examples
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Batch, Sample, real_positions
 
@@ -62,11 +60,7 @@ def dry_runs(layers: Layers, given: Arguments, sample_axis: int) -> Iterator[Dry
         for cuts in ways if len(ways) > 1 else ():
             use(cuts)
             with suppress(ModelRaised):  # in a batch of another size, where a wrong cut shows
-                dry.run(
-                    Recorder(layers, {}, Repairs()),
-                    dry.examples[: 2 + (len(batch) == 2)],
-                    graph=torch.is_grad_enabled(),
-                )
+                dry.run(dry.examples[: 2 + (len(batch) == 2)], Repairs(), graph=torch.is_grad_enabled())
                 break
         else:
             use(ways[0])

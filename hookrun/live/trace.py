@@ -14,7 +14,7 @@ from hookrun.store import NotStored
 _NOT_RUN = Finding("never_called", "It has not run in this block.", "Call the model inside the with block.", True)
 
 
-class Reading(NamedTuple):
+class LayerResult(NamedTuple):
     """One layer's part of a forward pass, as it stands."""
 
     tensors: dict[Key, Tensor]
@@ -56,9 +56,9 @@ class Trace(Mapping[str, LayerTrace]):
 
     def __init__(self, layers: dict[str, str], kinds: tuple[str, ...]) -> None:
         self.layers, self.kinds = layers, kinds
-        self._readers: dict[str, Callable[[], Reading]] = {}
+        self._readers: dict[str, Callable[[], LayerResult]] = {}
 
-    def hold(self, layer: str, read: Callable[[], Reading]) -> None:
+    def hold(self, layer: str, read: Callable[[], LayerResult]) -> None:
         self._readers[layer] = read
 
     @property
@@ -87,7 +87,7 @@ class Trace(Mapping[str, LayerTrace]):
 
     def _sites(self, name: str) -> dict[str, LayerTrace]:
         layer = self.layers[name]
-        tensors, findings, count = self._readers[layer]() if layer in self._readers else Reading({}, {}, 0)
+        tensors, findings, count = self._readers[layer]() if layer in self._readers else LayerResult({}, {}, 0)
         findings = findings or {Key(layer, 0, kind): [_NOT_RUN] for kind in self.kinds}
         tallies = {key: _tally(key, tensor, count) for key, tensor in tensors.items()}
         rows = report_rows(0, {name: layer}, findings, tallies, count)

@@ -1,27 +1,31 @@
 """The real forward and backward passes, checked against what the dry runs led us to expect."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from hookrun.capturing.forward import CallName, Tap, forward
 from hookrun.capturing.layers import Layers
-from hookrun.capturing.modes import SeeThroughMode
-from hookrun.capturing.probes import Value
-from hookrun.capturing.recorder import Recorder, Wanted
+from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.rewrites import Rewrites
-from hookrun.common.causes import Finding
+from hookrun.capturing.taps import EarlyStop, Recorder, Wanted
+from hookrun.capturing.torch_private import is_overwritten_saved_tensor
+from hookrun.capturing.values import Value
+from hookrun.common.causes import Finding, skips
 from hookrun.common.messages import log
-from hookrun.common.records import GRADIENT_KINDS, Findings, Key
+from hookrun.common.records import GRADIENT_KINDS, Findings, Key, Noted, by_key, by_layer_and_kind
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.dry import difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
-from hookrun.runner.float16 import RangeGuard
-from hookrun.runner.placement import Placement, is_out_of_memory
+from hookrun.runner.device import RangeGuard, is_out_of_memory
+from hookrun.runner.setup import Setup
 from hookrun.tensors.axes import Layout, SampleTensor
 from hookrun.tensors.batch import Batch, Sample, collate
 from hookrun.tensors.seeding import sample_seed, seeded
@@ -31,17 +35,48 @@ _MISPLACED = Finding(
 )
 
 
+@dataclass(frozen=True)
+class Strategy:
+    """How batches are run. An engine that meets a surprise goes on with a more careful one."""
+
+    repairs: Repairs
+    batch_size: int = 1
+    batch_limit: int = 1 << 30  # the largest batch that is known to work
+    half: bool = False
+    rewrites: Rewrites | None = None
+    stop_after: CallName | None = None
+
+    @classmethod
+    def plain(cls, diagnosis: Diagnosis) -> "Strategy":
+        """In full precision, with no shortcut."""
+        return (
+            cls(diagnosis.repairs, batch_limit=1) if diagnosis.batching.needs_batch_of_one else cls(diagnosis.repairs)
+        )
+
+
 @dataclass
-class Outcome:
+class BatchResult:
+    """One batch under one variant of the pass."""
+
     batch: Batch
-    rows: dict[Key, SampleTensor]
+    variant: int
+    tensors: dict[Key, SampleTensor]
     scores: Tensor | None  # (sample, class)
     target: Tensor | None
-    findings: Findings = field(default_factory=dict)
+    findings: Findings = field(default_factory=dict)  # what the dry runs did not foresee
+    shared: dict[object, Any] = field(default_factory=dict)  # work that several outputs need
 
     @property
     def predicted(self) -> Tensor | None:
         return None if self.scores is None else self.scores.argmax(1)
+
+    def keys(self, layer: str, kind: str) -> list[Key]:
+        """The tensors of one kind that a layer gave."""
+        return self._keys.get((layer, kind), [])
+
+    @cached_property
+    def _keys(self) -> dict[tuple[str | None, str], list[Key]]:
+        return by_layer_and_kind(self.tensors)
 
 
 class _Unforeseen(Exception):
@@ -49,40 +84,132 @@ class _Unforeseen(Exception):
 
 
 class Engine:
-    def __init__(self, layers: Layers, wanted: Wanted, diagnosis: Diagnosis, placement: Placement, seed: int) -> None:
-        self.layers, self.wanted, self.diagnosis, self.placement, self.seed = layers, wanted, diagnosis, placement, seed
-        self.limit = 1 if diagnosis.alone else 1 << 30  # the largest batch that is known to work
-        self.rewrites: Rewrites | None = None
-        self.half = placement.half is not None
-        self.range = RangeGuard(placement.half)
-        self._withheld = {key for key, found in diagnosis.findings.items() if _cannot_be_split(found)}
-        self._expected = {key for key, found in diagnosis.findings.items() if not any(f.skips for f in found)}
-        self._findings: Findings = {}
+    """Runs batches. Within its `with` block the parameters are frozen, so that the graph starts at the first probe."""
+
+    def __init__(self, setup: Setup, wanted: Wanted, diagnosis: Diagnosis, strategy: Strategy) -> None:
+        self.setup, self.wanted, self.diagnosis, self.strategy = setup, wanted, diagnosis, strategy
+        self.layers, self.placement, self.seed = setup.layers, setup.placement, setup.config.seed
+        self.range_guard = RangeGuard(self.placement.half)
+        self.first_samples = setup.examples[: 1 if diagnosis.batching.accepts_batch_of_one else 2]
+        findings = [target.findings for target in diagnosis.targets]
+        self._expected = [{key for key, found in each.items() if not skips(found)} for each in findings]
+        self._withheld = {key for each in findings for key, found in each.items() if _cannot_be_split(found)}
+        self._findings: Noted = []
         self._stopping = threading.Event()
 
-    def twin(self, layers: Layers, stopping: threading.Event) -> "Engine":
-        """For another thread, with a copy of the model. It gives up once `stopping` is set."""
-        twin = Engine(layers, self.wanted, self.diagnosis, self.placement, self.seed)
-        twin.rewrites, twin._stopping = self.rewrites, stopping
-        return twin
+    def __enter__(self) -> Self:
+        repairs = self.strategy.repairs
+        can_freeze = repairs.force_grad or not repairs.keep_graph
+        self._frozen = [
+            p.requires_grad_(False) for p in self.layers.model.parameters() if p.requires_grad and can_freeze
+        ]
+        return self
 
-    def record(self, samples: Sequence[Sample]) -> Iterator[Outcome]:
-        """The tensors of these samples, from as few batches as give them right."""
+    def __exit__(self, *_: object) -> None:
+        for parameter in self._frozen:
+            parameter.requires_grad_(True)
+
+    def replica(self, layers: Layers, stopping: threading.Event) -> "Engine":
+        """For another thread, with a copy of the model. It gives up once `stopping` is set."""
+        replica = Engine(self.setup, self.wanted, self.diagnosis, self.strategy)
+        replica.layers, replica._stopping = layers, stopping
+        return replica
+
+    def first_example(self) -> list[BatchResult]:
+        return next(self.record(self.first_samples))
+
+    def record(self, samples: Sequence[Sample]) -> Iterator[list[BatchResult]]:
+        """The results of each variant, for as few batches as give these samples' tensors right."""
         while samples:
-            part = samples[: self.limit]
+            part = samples[: self.strategy.batch_limit]
             try:
-                outcome = self.once(part)
-                self._cross_check(outcome)
+                results = self.run(part, self.strategy)
+                self._cross_check(results)
             except Exception as error:
-                self._recover(error, part)
+                self.strategy = self._after(error, part)
                 continue
-            outcome.findings, self._findings = self._findings, {}
-            yield outcome
+            for result in results:
+                result.findings = by_key(self._findings)
+            self._findings = []
+            yield results
             samples = samples[len(part) :]
 
-    def _recover(self, error: Exception, samples: Sequence[Sample]) -> None:
-        """Change what will make another try go differently, or else raise."""
-        repairs, smallest = self.diagnosis.repairs, 1 if self.diagnosis.runs_alone else 2
+    def run(
+        self, samples: Sequence[Sample], strategy: Strategy, predicted: Tensor | None = None, taps: Sequence[Tap] = ()
+    ) -> list[BatchResult]:
+        """One forward pass, and a backward pass for each variant. `predicted` fixes the classes of that target."""
+        batch, diagnosis = self.placement.place(collate(samples)), self.diagnosis
+        recorder = Recorder(self.wanted, strategy.repairs)
+        # A layer that is called again and again may be called more often for an input of another size.
+        may_stop = self._is_like_examples(batch) or len(self.wanted) >= len(diagnosis.returned)
+        stop = [EarlyStop(strategy.stop_after)] if strategy.stop_after and may_stop else []
+        with self.running(batch, diagnosis.needs_graph):
+            with self.placement.autocast(strategy.half):
+                output = forward(self.layers, batch, [*self.taps(batch, strategy), *taps, recorder, *stop]).output
+            values = self._by_sample(recorder.values, batch)
+            results = [
+                self._read_out(variant, batch, output, recorder, values, strategy.half, predicted)
+                for variant in range(len(diagnosis.targets))
+            ]
+        if strategy.half and (spoilt := self.range_guard.spoilt(_all_tensors(results))):
+            results = self.run(samples, replace(strategy, half=False), predicted, taps)
+            self.range_guard.note_exact(spoilt, _all_tensors(results))
+        return results
+
+    def halve_batches(self, above: int) -> bool:
+        """After memory ran out. False if the batches were no larger than `above` anyway."""
+        tried = min(self.strategy.batch_size, self.strategy.batch_limit)
+        if tried > above:
+            self.strategy = replace(self.strategy, batch_limit=tried // 2)
+        return tried > above
+
+    def taps(self, batch: Batch, strategy: Strategy) -> list[Tap]:
+        """Those that every pass of the batch starts with."""
+        if strategy.rewrites is None:
+            return [strategy.repairs]
+        return [strategy.repairs, strategy.rewrites.tap(strategy.half, self._is_like_examples(batch))]
+
+    @contextmanager
+    def running(self, batch: Batch, graph: bool) -> Iterator[None]:
+        """The seed and the graph mode for work on a batch."""
+        if self._stopping.is_set():
+            raise RunFailed("Stopped.")
+        seed = sample_seed(self.seed, -1 - batch.samples[0].index)  # apart from the seeds of the samples' loading
+        graph = graph or self.strategy.repairs.keep_graph
+        with seeded(seed, self.placement.device), torch.inference_mode(False), torch.set_grad_enabled(graph):
+            yield
+
+    def _read_out(
+        self,
+        variant: int,
+        batch: Batch,
+        output: Any,
+        recorder: Recorder,
+        values: dict[Key, SampleTensor],
+        half: bool,
+        predicted: Tensor | None,
+    ) -> BatchResult:
+        facts, gradients, target = self.diagnosis.targets[variant], {}, None
+        if facts.needs_graph:
+            target, scale = facts.readout.values(output, batch, predicted), self.range_guard.gradient_scale(half)
+            keys, more_follow = recorder.probes.keys() - facts.failing, variant + 1 < len(self.diagnosis.targets)
+            for key, (gradient, sizes) in recorder.gradients(target.sum() * scale, keys, more_follow).items():
+                gradients[key] = Value(gradient.float() / scale if scale != 1 else gradient, sizes)
+        if self._can_split(batch) and {*recorder.values, *gradients} - self._withheld != self._expected[variant]:
+            raise _Unforeseen
+        with torch.no_grad():
+            scores = None if output is None else facts.readout.scores(output, batch)
+        return BatchResult(
+            batch,
+            variant,
+            values | self._by_sample(gradients, batch),
+            None if scores is None else facts.readout.class_logits(scores.detach()),
+            None if target is None else target.detach(),
+        )
+
+    def _after(self, error: Exception, samples: Sequence[Sample]) -> Strategy:
+        """The strategy under which another try may go differently. Raises if there is none."""
+        strategy, smallest = self.strategy, len(self.first_samples)
         if isinstance(error, HookrunError):
             raise error
         if is_out_of_memory(error):
@@ -91,120 +218,69 @@ class Engine:
                     f"Out of memory on {self.placement.device}, at a batch of {len(samples)}. "
                     "Ask for fewer layers, or use hook=forward, precision=bfloat16 or a smaller preprocess.size."
                 ) from None
-            self.limit = len(samples) // 2
-            log.warning("Out of memory with %d samples a batch; going on with %d.", len(samples), self.limit)
-        elif self.rewrites is not None and not isinstance(error, _Unforeseen):
-            self.rewrites = None
+            log.warning("Out of memory with %d samples a batch; going on with %d.", len(samples), len(samples) // 2)
+            return replace(strategy, batch_limit=len(samples) // 2)
+        if strategy.rewrites is not None and not isinstance(error, _Unforeseen):
             log.info("The model took an unforeseen path, so it runs without rewrites from here on.")
-        elif "modified by an inplace operation" in str(error) and not repairs.copy_saved:
-            repairs.copy_saved = True
-            self._note(SAVED_COPIES, [key for key in self._expected if key.kind in GRADIENT_KINDS])
-        elif len(samples) > 1 and self.diagnosis.runs_alone:
-            self.limit = 1
-        else:
-            raise RunFailed(f"On the sample {samples[0].id!r} the model raised {explain(error)}.") from error
-
-    def _note(self, finding: Finding, keys: Sequence[Key]) -> None:
-        for key in keys:
-            self._findings.setdefault(key, []).append(finding)
-
-    def once(
-        self, samples: Sequence[Sample], predicted: Tensor | None = None, beneath: SeeThroughMode | None = None
-    ) -> Outcome:
-        """One batch. `predicted` fixes the classes that `target=predicted` is about."""
-
-        def compute(half: bool) -> tuple[Outcome, dict[Key, Tensor]]:
-            outcome = self._pass(self.placement.place(collate(samples)), predicted, half, beneath)
-            return outcome, {key: rows.tensor for key, rows in outcome.rows.items()}
-
-        return self.range.keep(compute, self.half)
-
-    def _pass(self, batch: Batch, predicted: Tensor | None, half: bool, beneath: SeeThroughMode | None) -> Outcome:
-        diagnosis, readout = self.diagnosis, self.diagnosis.readout
-        recorder = Recorder(self.layers, self.wanted, diagnosis.repairs)
-        recorder.stop_after = diagnosis.stop_after
-        same_input = self._is_like_examples(batch)
-        if not same_input and len(recorder.wanted) < len(diagnosis.returned):
-            recorder.stop_after = None  # a layer that is called again and again may be called more for this size
-        with self.running(batch, diagnosis.needs_graph):
-            with self.placement.autocast(half):
-                output = recorder.run(batch, *([beneath] if beneath else self.modes(batch, half)))
-            scores = readout.scores(output, batch) if output is not None else None
-            target = readout.values(output, batch, predicted) if diagnosis.needs_graph else None
-            values = dict(recorder.values)
-            if target is not None:
-                scale = self.range.gradient_scale(half)
-                for key, (gradient, sizes) in recorder.gradients(target.sum() * scale).items():
-                    values[key] = Value(gradient.float() / scale if scale != 1 else gradient, sizes)
-        values = {key: value for key, value in values.items() if key not in self._withheld}
-        rows = self._split(values, batch, same_input)
-        return Outcome(
-            batch,
-            rows,
-            None if scores is None else readout.class_logits(scores.detach()),
-            None if target is None else target.detach(),
-        )
-
-    @contextmanager
-    def running(self, batch: Batch, graph: bool) -> Iterator[None]:
-        if self._stopping.is_set():
-            raise RunFailed("Stopped.")
-        seed = sample_seed(self.seed, -1 - batch.samples[0].index)  # apart from the seeds of the samples' loading
-        graph = graph or self.diagnosis.repairs.keep_graph
-        with seeded(seed, self.placement.device), torch.inference_mode(False), torch.set_grad_enabled(graph):
-            yield
-
-    @contextmanager
-    def in_full_precision(self) -> Iterator[None]:
-        half, self.half = self.half, False
-        try:
-            yield
-        finally:
-            self.half = half
-
-    def modes(self, batch: Batch, half: bool) -> list[SeeThroughMode]:
-        return [self.rewrites.mode(half, self._is_like_examples(batch))] if self.rewrites else []
+            return replace(strategy, rewrites=None)
+        if is_overwritten_saved_tensor(error) and not strategy.repairs.copy_saved:
+            self._findings += [
+                (key, SAVED_COPIES) for key in set().union(*self._expected) if key.kind in GRADIENT_KINDS
+            ]
+            return replace(strategy, repairs=replace(strategy.repairs, copy_saved=True))
+        if len(samples) > smallest == 1:
+            return replace(strategy, batch_limit=1)
+        raise RunFailed(f"On the sample {samples[0].id!r} the model raised {explain(error)}.") from error
 
     def _is_like_examples(self, batch: Batch) -> bool:
-        return [tensor.shape[1:] for tensor in batch.inputs] == self.diagnosis.input_shapes
+        return tuple(tensor.shape[1:] for tensor in batch.inputs) == self.diagnosis.model.input_shapes
 
-    def _split(self, values: dict[Key, Value], batch: Batch, same_input: bool) -> dict[Key, SampleTensor]:
-        count, can_go_alone = len(batch), len(batch) > 1 and self.diagnosis.runs_alone
-        if can_go_alone and values.keys() != self._expected:
-            raise _Unforeseen
-        picture, zoom = batch.samples[0].picture_size(), (1.0, 1.0)
-        if picture and self.diagnosis.picture:
-            zoom = (picture[0] / self.diagnosis.picture[0], picture[1] / self.diagnosis.picture[1])
+    def _can_split(self, batch: Batch) -> bool:
+        return len(batch) > 1 and self.diagnosis.batching.accepts_batch_of_one
+
+    def _by_sample(self, values: dict[Key, Value], batch: Batch) -> dict[Key, SampleTensor]:
+        count, same_input = len(batch), self._is_like_examples(batch)
+        picture, usual, zoom = batch.samples[0].picture_size(), self.diagnosis.model.picture, (1.0, 1.0)
+        if picture and usual:
+            zoom = (picture[0] / usual[0], picture[1] / usual[1])
         found = {}
         for key, (tensor, sizes) in values.items():
             layout = self.diagnosis.layout(key) or Layout.guess(tensor)
+            if key in self._withheld:
+                continue
             if count > 1 and not layout.holds(tensor, count, exactly=same_input and sizes is None):
-                if can_go_alone:
+                if self._can_split(batch):
                     raise _Unforeseen
             elif tensor.numel():  # an empty tensor means that the sample was routed elsewhere
                 found[key] = layout.rows(tensor, count, batch.mask, sizes, zoom)
         return found
 
-    def _cross_check(self, outcome: Outcome) -> None:
+    def _cross_check(self, results: list[BatchResult]) -> None:
         """Where values steer the model, shapes cannot vouch for a batch, so some of it is run again in other company.
 
         That is all of it backwards if the model may reorder its samples, and otherwise one sample alone.
         """
-        diagnosis, samples = self.diagnosis, outcome.batch.samples
-        if not diagnosis.data_dependent or len(samples) == 1 or diagnosis.coupled or diagnosis.random:
+        batching, first, samples = self.diagnosis.batching, results[0], results[0].batch.samples
+        if not batching.data_dependent or len(samples) == 1 or batching.coupled or batching.random:
             return
-        positions = list(reversed(range(len(samples))))[: None if diagnosis.may_reorder else 1]
-        predicted = None if outcome.predicted is None else outcome.predicted[positions]
-        again, misplaced = self.once([samples[position] for position in positions], predicted).rows, []
-        for key, rows in outcome.rows.items():
+        positions = list(reversed(range(len(samples))))[: None if batching.may_reorder else 1]
+        predicted = None if first.predicted is None else first.predicted[positions]
+        again = self.run([samples[position] for position in positions], self.strategy, predicted)[0].tensors
+        misplaced = []
+        for key, rows in first.tensors.items():
             theirs = again[key].tensor if key in again else torch.empty(0)
             ours = rows.tensor[positions][tuple(map(slice, theirs.shape))] if key in again else rows.tensor
-            tolerance = 0.25 if self.half else 0.1 if key.kind in GRADIENT_KINDS else 10 * self.placement.rounding
-            misplaced += [key] * (difference(ours, theirs) > tolerance)
+            limit = 0.25 if self.strategy.half else 0.1 if key.kind in GRADIENT_KINDS else 10 * self.placement.rounding
+            if difference(ours, theirs) > limit:
+                misplaced.append((key, _MISPLACED))
         if misplaced:
-            self._note(_MISPLACED, misplaced)
+            self._findings += misplaced
             raise _Unforeseen
 
 
-def _cannot_be_split(findings: list[Finding]) -> bool:
+def _all_tensors(results: Iterable[BatchResult]) -> Iterator[tuple[Key, Tensor]]:
+    return ((key, rows.tensor) for result in results for key, rows in result.tensors.items())
+
+
+def _cannot_be_split(findings: Sequence[Finding]) -> bool:
     return any(finding.skips and finding.cause == "no_batch_axis" for finding in findings)

@@ -8,26 +8,28 @@ from hookrun.common.patterns import ROOT
 from hookrun.common.records import Findings, value_key
 from hookrun.common.schema import Run
 from hookrun.common.verdicts import report_rows
-from hookrun.runner.bench import Bench, Supplied
+from hookrun.runner.setup import Setup, Supplied
 
 _STATUSES = ("fired", "partial", "skipped")
 
 
 def survey_layers(run: Run) -> list[dict[str, Any]]:
     """For each layer, the worst of the rows that a run would report, as far as the dry runs can tell."""
-    bench = Bench(run.config, Supplied())
-    names = bench.layers.select(run.config.layers or ["**", ROOT])
+    setup = Setup(run.config, Supplied())
+    names = setup.layers.select(run.config.layers or ["**", ROOT])
     kinds = run.config.tensors or ("activation",)
-    with bench.working():
-        diagnosis = bench.diagnose(dict.fromkeys(names.values(), (*kinds, "activation")))
-    findings: Findings = {key: found for key, found in diagnosis.findings.items() if key.kind in kinds}
+    with setup.working():
+        diagnosis = setup.diagnose(dict.fromkeys(names.values(), (*kinds, "activation")), [setup.target(run.config)])
+    findings: Findings = {key: [*found] for key, found in diagnosis.targets[0].findings.items() if key.kind in kinds}
     tallies = {
-        key: Tally(fired=1 if value_key(key) in diagnosis.unsteady else 2, nonzero=True)
+        key: Tally(fired=2 if diagnosis.tensors[value_key(key)].steady else 1, nonzero=True)
         for key, found in findings.items()
-        if value_key(key) in diagnosis.layouts and not any(finding.skips for finding in found)
+        if value_key(key) in diagnosis.tensors and not any(finding.skips for finding in found)
     }
     shapes = {
-        key.layer: layout.row_shape for key, layout in reversed(diagnosis.layouts.items()) if key.kind == "activation"
+        key.layer: facts.layout.row_shape
+        for key, facts in reversed([*diagnosis.tensors.items()])
+        if key.kind == "activation"
     }
     by_layer: dict[str, Findings] = {}
     for key, found in findings.items():
@@ -44,7 +46,7 @@ def survey_layers(run: Run) -> list[dict[str, Any]]:
         survey.append(
             {
                 "layer": name,
-                "type": type(bench.layers[layer]).__name__,
+                "type": type(setup.layers[layer]).__name__,
                 "shape": list(shapes[layer]) if layer in shapes else None,
                 "calls": worst.calls,
                 "plain_hook": "fails" if causes else "works",
@@ -58,9 +60,9 @@ def survey_layers(run: Run) -> list[dict[str, Any]]:
 
 
 def survey_hooks(run: Run) -> list[dict[str, Any]]:
-    bench = Bench(run.config, Supplied())
-    with bench.working():
-        batch = bench.dry.batch(bench.dry.examples[: 2 if bench.layers.model.training else 1])
-        with bench.dry.session(graph=True):
-            hooks = find_hooks(bench.layers.model, batch.args, **batch.kwargs)
+    setup = Setup(run.config, Supplied())
+    with setup.working():
+        batch = setup.dry.batch(setup.dry.examples[: 2 if setup.layers.model.training else 1])
+        with setup.dry.session(graph=True):
+            hooks = find_hooks(setup.layers.model, batch.args, **batch.kwargs)
     return [hook._asdict() for hook in hooks]

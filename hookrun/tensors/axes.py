@@ -58,6 +58,9 @@ class Layout:
         """For the tensor of a sample run alone, about which nothing else is known."""
         return cls(0 if tensor.shape[:1] == (1,) else None, tensor.ndim)
 
+    def describe(self) -> str:
+        return f"({', '.join(['sample', *map(str, self.row_shape)])})"
+
     def fits(self, tensor: Tensor, count: int) -> bool:
         if self.axis is None or tensor.ndim != self.ndim:
             return False

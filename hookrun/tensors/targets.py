@@ -46,7 +46,7 @@ def _gather(values: list[Any]) -> Any:
         return values
 
 
-@dataclass
+@dataclass(frozen=True)
 class Readout:
     """Reads predictions and the target off a model's output."""
 
@@ -58,6 +58,11 @@ class Readout:
     @property
     def exists(self) -> bool:
         return self.logits is not None or self.target == "sum" or callable(self.target)
+
+    @property
+    def source(self) -> tuple[str | None, Target | None]:
+        """What of the output the target is read from. Targets with one source have the same ways through the model."""
+        return self.logits, self.target if self.target == "sum" or callable(self.target) else None
 
     def scores(self, output: Any, batch: Batch) -> Tensor | None:
         """(sample, class). A class that a segmentation gives no pixel scores minus infinity."""

@@ -1,0 +1,211 @@
+"""The taps that copy a layer's tensors, collect their gradients, replace them, and stop the pass."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hookrun.capturing.attention import AttentionMap, AttentionTap
+from hookrun.capturing.forward import Call, CallName, Calls, StopPass, Tap, named_arguments
+from hookrun.capturing.repairs import Repairs
+from hookrun.capturing.torch_private import version
+from hookrun.capturing.values import Unwrapped, Value, unwrap, zero_like
+from hookrun.common.records import Key, gradient_key
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments
+
+Wanted = Mapping[str, Collection[str]]  # the kinds of tensor to take, by layer
+_ATTENTION = frozenset({"attention", "attention_gradient"})
+
+
+class Probe(NamedTuple):
+    """A zero that was added to a tensor, and whose gradient is therefore that tensor's."""
+
+    zero: Tensor
+    to_value: Callable[[Tensor], Value]
+
+
+class _StandIn(NamedTuple):
+    """A copy that a layer was given in place of its input."""
+
+    given: Tensor
+    copy: Tensor
+    version: int
+
+
+class Recorder(Tap):
+    """Copies the tensors that are wanted, and adds a probe for each gradient. It serves one pass.
+
+    `addend(zero, tensor)` is what is added for the probe `zero`, to `tensor` or to something computed from it.
+    `inspect_map` is shown each attention map when its layer returns.
+    """
+
+    def __init__(
+        self,
+        wanted: Wanted,
+        repairs: Repairs,
+        addend: Callable[[Tensor, Tensor], Tensor] = lambda zero, _: zero,
+        inspect_map: Callable[[Key, AttentionMap], object] = lambda *_: None,
+    ) -> None:
+        self.at = self._wanted = wanted
+        self._repairs, self._addend, self._inspect_map = repairs, addend, inspect_map
+        self.values: dict[Key, Value] = {}
+        self.probes: dict[Key, Probe] = {}
+        self._stand_ins: dict[Call, list[_StandIn]] = {}
+        self._side_outputs: dict[Call, Any] = {}
+        self._maps: dict[Call, list[AttentionMap]] = {}
+        self._encoder_mask: Tensor | None = None
+
+    def gradients(
+        self, total: Tensor, keys: Collection[Key] | None = None, keep_graph: bool = False
+    ) -> dict[Key, Value]:
+        """The gradient of `total` at each probe that it depends on, or at those among `keys`."""
+        probes = {key: probe for key, probe in self.probes.items() if keys is None or key in keys}
+        if not probes or not total.requires_grad:
+            return {}
+        zeros = [probe.zero for probe in probes.values()]
+        found = torch.autograd.grad(total, zeros, allow_unused=True, retain_graph=keep_graph)
+        pairs = zip(probes.items(), found, strict=True)
+        return {key: probe.to_value(gradient) for (key, probe), gradient in pairs if gradient is not None}
+
+    @contextmanager
+    def attached(self, calls: Calls) -> Iterator[None]:
+        self._calls = calls
+        with ExitStack() as stack:
+            for module in calls.model.model.modules() if self._repairs.once_nested else ():
+                if isinstance(module, nn.TransformerEncoder):
+                    stack.callback(module.register_forward_pre_hook(self._note_mask, with_kwargs=True).remove)
+            if any(_ATTENTION.intersection(kinds) for kinds in self._wanted.values()):
+                stack.enter_context(AttentionTap(self._attention_wanted, self._add_map, self._addend))
+            try:
+                yield
+            finally:
+                del self._calls  # or the cycle would keep the batch's tensors until the garbage collector runs
+
+    def enter(self, call: Call, given: Arguments) -> Arguments:
+        layer, stand_ins = call.layer, []
+        probed, aliased = self._wants_probe(layer, "input_gradient"), layer in self._repairs.aliased
+        # A layer that works in place gets a copy, since autograd may have saved what its probe would overwrite.
+        copied = self._wants_probe(layer, "gradient") and layer not in self._repairs.pure and not aliased
+        if not (probed or copied or "input" in self._wanted[layer]):
+            return given
+
+        def each(key: Key, leaf: Any) -> Any:
+            plain = self._copy(key, leaf)
+            if not plain.takes_probe or not (probed or copied):
+                return leaf
+            source = plain.data.detach() if aliased else plain.data
+            copy = source + self._probe(key, plain) if probed else source.clone()
+            stand_ins.append(_StandIn(plain.data, copy, version(copy)))
+            return plain.rebuild(copy)
+
+        arguments = call.map_inputs(each, given)
+        if aliased and probed:  # the layer must see the original, so the gradient through it comes from a second call
+            self._side_outputs[call] = self._calls.call_aside(layer, arguments)
+            return given
+        self._stand_ins[call] = stand_ins
+        return arguments
+
+    def leave(self, call: Call, output: Any) -> Any:
+        written = {id(each.copy): each for each in self._stand_ins.pop(call, ()) if version(each.copy) != each.version}
+        side = trees.leaves(self._side_outputs.pop(call, None))
+
+        def each(key: Key, leaf: Any) -> Any:
+            plain = self._copy(key, leaf)
+            data = plain.data
+            if plain.takes_probe and key.path in side:
+                data.add_(side[key.path] - side[key.path].detach())
+            if plain.takes_probe and self._wants_probe(call.layer, "gradient"):
+                zero = self._probe(key, plain)
+                data = data.add_(zero) if call.layer in self._repairs.aliased else data + zero
+            if id(plain.data) in written:  # the caller may ignore the result, and read its own tensor
+                data = written.pop(id(plain.data)).given.copy_(data)
+            return leaf if data is plain.data else plain.rebuild(data)
+
+        output = call.map_outputs(each, output)
+        for stand_in in written.values():
+            stand_in.given.copy_(stand_in.copy)
+        maps = self._maps.pop(call, [])
+        for index, found in enumerate(maps):
+            self._keep_map(call.key(f"attention.{index}" if len(maps) > 1 else "attention"), found)
+        return output
+
+    def _wants_probe(self, layer: str, kind: str) -> bool:
+        graph = torch.is_grad_enabled() or self._repairs.force_grad
+        return graph and kind in self._wanted[layer] and layer not in self._repairs.unprobed
+
+    def _copy(self, key: Key, leaf: Any) -> Unwrapped:
+        plain = unwrap(leaf, self._encoder_mask if key in self._repairs.once_nested else None)
+        if key.kind in self._wanted[key.layer]:
+            self.values[key] = plain.copy()
+        return plain
+
+    def _probe(self, key: Key, plain: Unwrapped) -> Tensor:
+        probe = self.probes[gradient_key(key)] = Probe(zero_like(plain.data), plain.to_value)
+        return self._addend(probe.zero, plain.data)
+
+    def _note_mask(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        padding = named_arguments("src mask src_key_padding_mask", args, kwargs).get("src_key_padding_mask")
+        self._encoder_mask = None if padding is None else padding == 0
+
+    def _attending(self) -> list[Call]:
+        return [call for call in self._calls.open if _ATTENTION.intersection(self._wanted.get(call.layer, ()))]
+
+    def _attention_wanted(self) -> tuple[bool, bool]:
+        calls = self._attending()
+        return bool(calls), any(self._wants_probe(call.layer, "attention_gradient") for call in calls)
+
+    def _add_map(self, found: AttentionMap) -> None:
+        for call in self._attending():
+            self._maps.setdefault(call, []).append(found)
+
+    def _keep_map(self, key: Key, found: AttentionMap) -> None:
+        self.values[key] = Value(found.probabilities)
+        self._inspect_map(key, found)
+        if found.zero is not None and "attention_gradient" in self._wanted[key.layer]:
+            self.probes[gradient_key(key)] = Probe(found.zero, Value)
+
+
+class Replace(Tap):
+    """Replaces inputs and outputs of layers by a function of themselves."""
+
+    def __init__(self, changes: Mapping[Key, Callable[[Tensor], Tensor]], repairs: Repairs) -> None:
+        self.at = {key.layer for key in changes}
+        self._changes, self._aliased = changes, repairs.aliased
+        self._given: dict[Call, dict[int, int]] = {}  # the version of each input, by id
+
+    def enter(self, call: Call, given: Arguments) -> Arguments:
+        given = call.map_inputs(lambda key, leaf: self._replaced(key, leaf, in_place=False), given)
+        self._given[call] = {id(tensor): version(tensor) for tensor in trees.tensors(given)}
+        return given
+
+    def leave(self, call: Call, output: Any) -> Any:
+        given = self._given.pop(call)
+
+        def each(key: Key, leaf: Any) -> Any:
+            # The caller of a layer that works in place may ignore the result, and read its own tensor.
+            works_in_place = id(leaf) in given and version(leaf) != given[id(leaf)]
+            return self._replaced(key, leaf, works_in_place or call.layer in self._aliased)
+
+        return call.map_outputs(each, output)
+
+    def _replaced(self, key: Key, leaf: Any, in_place: bool) -> Any:
+        if key not in self._changes:
+            return leaf
+        plain = unwrap(leaf)
+        changed = self._changes[key](plain.data)
+        return plain.rebuild(plain.data.copy_(changed) if in_place else changed)
+
+
+class EarlyStop(Tap):
+    """Ends the pass when one call has returned. It goes after the taps that must still see that call."""
+
+    def __init__(self, after: CallName) -> None:
+        self.at, self._after = after[:1], after
+
+    def leave(self, call: Call, output: Any) -> Any:
+        if (call.layer, call.number) == self._after:
+            raise StopPass
+        return output

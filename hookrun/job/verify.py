@@ -1,0 +1,199 @@
+"""`hookrun verify`: is the file whole, and does its config still give its tensors?"""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hookrun.common.causes import causes_in
+from hookrun.common.messages import some
+from hookrun.common.records import Key, RunRecord
+from hookrun.common.schema import Run
+from hookrun.common.verdicts import site_name
+from hookrun.errors import BadInput
+from hookrun.job.fingerprint import changed_samples, stored_positions, stored_samples
+from hookrun.job.progress import progress_bar
+from hookrun.runner.passes import chunks
+from hookrun.runner.plan import Pass, make_plan
+from hookrun.runner.provenance import versions
+from hookrun.runner.setup import Supplied
+from hookrun.store import Array, NotStored, Results, RunResults, open_results
+from hookrun.store.disk import to_json
+
+_SAMPLED_ROWS = 8
+
+
+@dataclass
+class Verification:
+    checked: str = ""
+    differences: list[str] = field(default_factory=list)
+
+
+def verify(path: Path, compose: Callable[[str], Run], *, everything: bool) -> Verification:
+    with open_results(path) as results:
+        differences = list(_damage(results))
+        try:
+            runs = [_as_it_ran(compose(stored.config), stored) for stored in results.runs]
+            plan = make_plan(runs, Supplied(), keep_models=True)
+        except BadInput as error:
+            if differences:
+                return Verification(f"Checked the checksums, but recomputed nothing. {error}", differences)
+            raise BadInput(f"Every checksum holds, but nothing can be recomputed. {error}") from error
+        for _, failure in plan.failures:
+            raise failure
+        comparisons = [_Comparison(planned, results) for planned in plan.passes]
+        for comparison in comparisons:
+            differences += comparison.differences(everything, damaged=bool(differences))
+    rows, unrepeatable = (sum(getattr(c, name) for c in comparisons) for name in ("rows", "unrepeatable"))
+    checked = f"Checked every checksum, the weights and the samples, and recomputed {rows:,} samples' tensors."
+    if unrepeatable:
+        checked += f" {unrepeatable} tensors depend on their batch or on chance, and were not compared."
+    return Verification(checked, list(dict.fromkeys(differences)))
+
+
+def _damage(results: Results) -> Iterator[str]:
+    damaged: dict[str, list[int]] = {}
+    for dataset, row in results.damaged_rows():
+        damaged.setdefault(dataset, []).append(row)
+    for dataset, rows in damaged.items():
+        yield f"The file was changed or damaged: {dataset} fails its checksum in row {some(rows, 3)}."
+
+
+def _as_it_ran(run: Run, stored: RunResults) -> Run:
+    config, provenance = run.config, stored.provenance
+    stand_ins = {
+        "model": ("model.factory=file.py:fn", config.model.factory or config.model.name),
+        "dataset": ("dataset.path=", config.dataset.path or config.dataset.factory),
+        "target": ("target=file.py:fn", ":" in str(config.target)),
+    }
+    for name in provenance.get("supplied", ()):
+        if name in stand_ins and not stand_ins[name][1]:
+            raise BadInput(f"The {name} was a Python object given to hookrun.run. Name it with {stand_ins[name][0]}.")
+    if provenance.get("weights") == "random" and config.model.pretrained == "auto":
+        config = replace(config, model=replace(config.model, pretrained=False))
+    return replace(run, index=stored.index, config=config)
+
+
+class _Comparison:
+    """One pass, built again, beside the runs that it made."""
+
+    def __init__(self, planned: Pass, results: Results) -> None:
+        by_index = {stored.index: stored for stored in results.runs}
+        self._pass, self._config = planned, planned.setup.config
+        self._runs = [(record, by_index[record.index]) for record in planned.record.runs]
+        self._stored = self._runs[0][1]
+        self._chancy = {
+            (stored.index, row.layer, row.kind)
+            for _, stored in self._runs
+            for row in stored.rows
+            if any(cause.unrepeatable for cause in causes_in(row.cause))
+        }
+        self.rows, self.unrepeatable = 0, len(self._chancy)
+
+    def differences(self, everything: bool, damaged: bool) -> list[str]:
+        found = []
+        if self._pass.setup.weights_digest != self._stored.provenance.get("weights_sha256"):
+            found.append("The weights differ from those that made the file: their hash is another.")
+        changed = dict(changed_samples(self._pass.setup.samples, stored_samples(self._stored)))
+        positions = stored_positions(self._stored)
+        about_data = list(self._about_data(len(positions), [name for name, _, _ in changed.values()]))
+        rows = [row for row, index in enumerate(positions) if index not in changed]
+        if not everything and len(rows) > _SAMPLED_ROWS:
+            rows = [rows[position] for position in np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)]
+        off = list(self._recompute({positions[row]: row for row in rows}))
+        reason = "other weights" if found else "the change to the file" if damaged else self._other_reason()
+        found += about_data + [f"{text} The likely reason: {reason}." for text in off[:5]]
+        return [*found, f"{len(off) - 5} more tensors differ."] if off[5:] else found
+
+    def _about_data(self, rows: int, changed: list[str]) -> Iterator[str]:
+        if (now := len(self._pass.setup.samples)) != (then := rows + len(self._stored.unreadable)):
+            yield f"The data differs: it has {now:,} samples, and had {then:,}."
+        if changed:
+            yield f"The data differs: the sample {some(map(repr, changed), 3)} was changed, moved or removed."
+
+    def _recompute(self, row_of: dict[int, int]) -> Iterator[str]:
+        """`row_of` gives the file's row for each position in the dataset that is to be compared."""
+        errors: dict[str, list[tuple[int, float, float, float]]] = {}
+        with closing(chunks(self._pass, list(row_of))) as computed, progress_bar("Verifying", len(row_of)) as bar:
+            for chunk in (fetch() for fetch in computed):
+                for key, column in chunk.columns.items():
+                    for label, array in self._counterparts(key):
+                        for index, ours in zip(chunk.indices, column.values, strict=True):
+                            gap = (np.inf, 1.0) if array is None else _gap(ours, array[row_of[index]])
+                            errors.setdefault(label, []).append((row_of[index], *gap, self._tolerance(key)))
+                self.rows += len(chunk.indices)
+                bar.update(len(chunk.indices))
+        self._pass.setup.release()
+        for label, gaps in errors.items():
+            # A row that is nearly zero is judged by the size of the others, and a metric by 1.
+            floor = 1.0 if "metrics/" in label else 0.1 * max(norm for _, _, norm, _ in gaps)
+            off = {
+                row: gap / max(norm, floor, 1e-300) for row, gap, norm, limit in gaps if gap > limit * max(norm, floor)
+            }
+            if off:
+                size = (
+                    "is missing or of another shape"
+                    if np.inf in off.values()
+                    else f"is off by {max(off.values()):.2g} of its norm"
+                )
+                yield f"{label} {size}, in row {some(off, 3)}."
+
+    def _counterparts(self, key: Key) -> Iterator[tuple[str, Array | None]]:
+        """Where each run keeps this array. None where it should, and does not."""
+        if key.group not in ("layers", "attributions", "metrics"):
+            return
+        for record, stored in self._runs:
+            for site in self._sites(key, record, stored) if record.wants(key) else ():
+                if (stored.index, site, key.kind) not in self._chancy:
+                    name = f"{site}/{key.name}" if site else key.name
+                    try:
+                        array = stored[site][key.name] if key.group == "layers" else getattr(stored, key.group)[name]
+                    except NotStored:
+                        array = None
+                    yield f"runs/{stored.index}/{key.group}/{name}", array
+
+    def _sites(self, key: Key, record: RunRecord, stored: RunResults) -> list[str]:
+        names = [name for name, layer in record.layers.items() if layer == key.layer]
+        return [site_name(name, key.call, 1 if name in stored and not key.call else 2) for name in names] or [""]
+
+    def _tolerance(self, key: Key) -> float:
+        """In float32, rounding flips a few ReLUs, which moves a gradient far more than an activation."""
+        forward = key.kind in ("activation", "input", "attention", "rollout")
+        by_precision = {"float64": (1e-6, 1e-6), "float32": (1e-3, 3e-2)}.get(self._config.precision, (5e-2, 0.3))
+        stored = 2e-3 if "float16" in key.variant else 1e-6
+        return 0.05 if key.group == "metrics" else max(by_precision[not forward], stored)
+
+    def _other_reason(self) -> str:
+        then, now = self._stored.provenance, self._pass.record.runs[0].provenance
+        for key in ("factory_sha256", "preprocess_factory_sha256", "preprocessing"):
+            if to_json(then.get("model", {}).get(key)) != to_json(now["model"].get(key)):
+                return "the preprocessing differs" if "preprocess" in key else "the model's own file was edited"
+        if then.get("target_sha256") != now["target_sha256"]:
+            return "the target function's file was edited"
+        before = then.get("versions", {})
+        moved = [f"{name} {before[name]} is now {v}" for name, v in versions().items() if before.get(name, v) != v]
+        if moved:
+            return f"other versions ({', '.join(moved)})"
+        if then.get("device") != now["device"]:
+            return f"another device ({then.get('device')} then, {now['device']} now)"
+        return (
+            "the file was edited along with its checksums, or a key was overridden, or the model is not deterministic"
+        )
+
+
+def _gap(ours: NDArray[Any], stored: NDArray[Any]) -> tuple[float, float]:
+    """The norm of the difference, and the larger norm. The stored row may have more padding."""
+    ours, stored = np.asarray(ours, np.float64), np.asarray(stored, np.float64)
+    if ours.ndim > stored.ndim:
+        return np.inf, 1.0
+    ours = ours.reshape((1,) * (stored.ndim - ours.ndim) + ours.shape)
+    shape = np.maximum(ours.shape, stored.shape).astype(int)
+    ours, stored = (np.pad(row, [(0, n) for n in shape - row.shape]) if row.ndim else row for row in (ours, stored))
+    if (np.isfinite(ours) != np.isfinite(stored)).any():
+        return np.inf, 1.0
+    ours, stored = (np.nan_to_num(row, posinf=0, neginf=0) for row in (ours, stored))
+    return float(np.linalg.norm(ours - stored)), float(max(np.linalg.norm(ours), np.linalg.norm(stored)))

@@ -1,0 +1,190 @@
+"""Choices that change the speed and nothing else. Each follows from the model and the machine, never from a timing."""
+
+import copy
+import platform
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from hookrun.capturing.forward import Calls
+from hookrun.capturing.hooks import installed_hooks
+from hookrun.capturing.layers import Layers
+from hookrun.capturing.rewrites import RewriteOptions, Rewrites
+from hookrun.common.records import GRADIENT_KINDS
+from hookrun.common.schema import Config
+from hookrun.diagnosis import Diagnosis
+from hookrun.diagnosis.dry import difference
+from hookrun.errors import HookrunError
+from hookrun.runner import machine
+from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.setup import Setup
+from hookrun.tensors.seeding import seeded
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+REPLICAS = 2
+_WORTH_REWRITING = 1 << 15  # bytes in a sample's largest tensor; below this the mode costs more than it saves
+_LARGEST_TO_COPY = 2 << 30  # bytes of weights
+_CPU_BATCH_BYTES = 32 << 20  # of the largest tensor, for every two cores
+_GPU_BATCH_BYTES = 192 << 20
+_STORED_BATCH_BYTES = 128 << 20
+
+
+def choose_rewrites(engine: Engine, plain: Sequence[BatchResult]) -> RewriteOptions | None:
+    """The boldest rewrites under which the first example's tensors stay within rounding of the model's own."""
+    for options in _candidates(engine.diagnosis, engine.setup):
+        try:
+            rewrites = planned_rewrites(engine, options)
+            errors = distances(engine.run(plain[0].batch.samples, replace(engine.strategy, rewrites=rewrites)), plain)
+        except HookrunError:
+            raise
+        except Exception:  # such as `view` on a channels-last tensor
+            errors = {}
+        # A flipped ReLU moves a gradient far more than rounding moves anything else.
+        is_close = errors and errors["values"] <= engine.placement.rounding and errors["gradients"] <= 1e-2
+        if is_close and rewrites.describe():
+            return options
+        engine.setup.derived.pop(options, None)
+    return None
+
+
+def planned_rewrites(engine: Engine, options: RewriteOptions) -> Rewrites:
+    """Planned on one pass over the first example, and kept for as long as the model is."""
+    if options not in engine.setup.derived:
+        rewrites = Rewrites(options)
+        engine.run(engine.first_samples, replace(engine.strategy, half=False), taps=[rewrites.planner()])
+        if engine.diagnosis.batching.data_dependent:  # what follows a layer may then differ from batch to batch
+            rewrites.keep_operations_apart()
+        engine.setup.derived[options] = rewrites
+    planned: Rewrites = engine.setup.derived[options]
+    return planned
+
+
+def _candidates(diagnosis: Diagnosis, setup: Setup) -> Iterator[RewriteOptions]:
+    config, repairs, device = setup.config, diagnosis.repairs, setup.placement.device.type
+    if config.modes.fast_path != "auto" or config.precision == "float64" or not config.modes.eval:
+        return
+    if diagnosis.batching.random or repairs.keep_graph or repairs.force_grad:
+        return
+    if diagnosis.model.largest_bytes < _WORTH_REWRITING or setup.model_bytes > _LARGEST_TO_COPY:
+        return
+    onednn = device == "cpu" and torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+    if device == "cpu" or (device == "cuda" and setup.placement.half):
+        yield RewriteOptions(channels_last=True, onednn_convolutions=onednn, onednn_linear=onednn and _mkl_is_slow())
+    yield RewriteOptions(channels_last=False, onednn_convolutions=False, onednn_linear=onednn and _mkl_is_slow())
+
+
+def _mkl_is_slow() -> bool:
+    """torch multiplies float32 matrices with MKL, which leaves AVX-512 unused on AMD. Without that it beats oneDNN."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
+
+
+def _is_amd() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as description:
+        return "AuthenticAMD" in description.read(256)
+    return "AuthenticAMD" in platform.processor()
+
+
+def distances(ours: Sequence[BatchResult], theirs: Sequence[BatchResult]) -> dict[str, float]:
+    """The largest relative difference among the gradients, and among the other tensors."""
+    found = {"values": 0.0, "gradients": 0.0}
+    for one, other in zip(ours, theirs, strict=True):
+        if one.tensors.keys() != other.tensors.keys():
+            found["values"] = float("inf")
+        for key in one.tensors.keys() & other.tensors.keys():
+            group = "gradients" if key.kind in GRADIENT_KINDS else "values"
+            found[group] = max(found[group], difference(one.tensors[key].tensor, other.tensors[key].tensor))
+        if one.scores is not None and other.scores is not None:
+            found["values"] = max(found["values"], difference(one.scores, other.scores))
+    return found
+
+
+def batch_size(setup: Setup, diagnosis: Diagnosis, stored_bytes: int) -> int:
+    config, batching = setup.config, diagnosis.batching
+    if isinstance(config.batch_size, int):
+        return config.batch_size
+    if batching.coupled and config.modes.eval and batching.accepts_batch_of_one:
+        return 1
+    if batching.coupled or batching.random:  # the values depend on it, so the machine must not decide
+        return 32
+    on_cpu = setup.placement.device.type == "cpu"
+    budget = _CPU_BATCH_BYTES * max(machine.usable_cores() // 2, 1) if on_cpu else _GPU_BATCH_BYTES
+    fitting = min(budget // max(diagnosis.model.largest_bytes, 1), _STORED_BATCH_BYTES // max(stored_bytes, 1), 256)
+    if on_cpu and diagnosis.model.largest_bytes >= _WORTH_REWRITING:
+        fitting = min(fitting, 4 * machine.usable_cores())
+    if setup.examples[0].padding:  # the examples may be the shortest texts, and padding is wasted work
+        fitting = min(fitting, 16 if on_cpu else 64)
+    return max(1 << max(fitting.bit_length() - 1, 0), 1 if batching.accepts_batch_of_one else 2)
+
+
+def workers(config: Config) -> int:
+    asked = config.workers
+    return asked if isinstance(asked, int) else min(machine.usable_cores(), 16)
+
+
+def suits_replicas(setup: Setup, diagnosis: Diagnosis) -> bool:
+    """Only a library's model is known to keep no state outside its modules, which two threads would then share."""
+    from_library = setup.model.provenance.get("source") in ("timm", "torchvision", "hf")
+    runs_foreign_code = (
+        setup.config.model.trust_remote_code or setup.samples.runs_user_code or bool(installed_hooks(setup.layers))
+    )
+    on_cpu = setup.placement.device.type == "cpu"
+    return on_cpu and from_library and not runs_foreign_code and not diagnosis.repairs.copy_saved
+
+
+def on_replicas(
+    engine: Engine, work: Callable[[Engine, Item], Result], items: Iterable[Item]
+) -> Generator[Result, None, None]:
+    """`work` on each item, in order, two at once and each on half of the cores.
+
+    Threads that share one operation wait for each other after it, and for longer when decoding takes a core from one.
+    If `items` raises, the results that were under way come first.
+    """
+    own, stopping = threading.local(), threading.Event()
+    spare = [engine.replica(_sharing_weights(engine.layers), stopping) for _ in range(REPLICAS)]
+
+    def run(item: Item) -> Result:
+        if not hasattr(own, "engine"):
+            own.engine = spare.pop()
+        return work(own.engine, item)
+
+    waiting: deque[Future[Result]] = deque()
+    with ExitStack() as stack:
+        # The replicas set and reset torch's global state in no order, so it is held for them here.
+        stack.enter_context(seeded(engine.seed))
+        stack.enter_context(engine.diagnosis.repairs.attached(Calls(engine.layers, [])))
+        stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
+        torch.set_num_threads(threads // REPLICAS)
+        pool = ThreadPoolExecutor(REPLICAS, "hookrun-replica")
+        stack.callback(pool.shutdown, cancel_futures=True)
+        stack.callback(stopping.set)
+        remaining, failure = iter(items), None
+        while True:
+            try:
+                waiting.append(pool.submit(run, next(remaining)))
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = error
+                break
+            if len(waiting) > REPLICAS:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+        if failure:
+            raise failure
+
+
+def _sharing_weights(layers: Layers) -> Layers:
+    """Each replica puts hooks on modules of its own."""
+    model = layers.model
+    return Layers(copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}))

@@ -1,0 +1,114 @@
+"""The model as a function of its input, for the methods that run it again at other points."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookrun.capturing.forward import forward
+from hookrun.capturing.restore import preserved
+from hookrun.capturing.taps import Replace
+from hookrun.common.patterns import ROOT
+from hookrun.common.records import Key
+from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.tensors.batch import Batch
+from hookrun.tensors.seeding import seeded
+
+_GRADIENT = Key("", 0, "gradient")
+
+
+class BatchFunction:
+    """The `ModelFunction` of a batch. `source` is the model's first float input, or the embeddings of its tokens."""
+
+    def __init__(self, engine: Engine, result: BatchResult, source: Key) -> None:
+        self._engine, self._source, self._predicted = engine, source, result.predicted
+        self._readout, strategy = engine.diagnosis.targets[result.variant].readout, engine.strategy
+        self.model, self.batch, self.seed = engine.layers.model, result.batch, engine.seed
+        self.point = result.tensors[source].tensor.to(engine.placement.dtype)
+        self.axes = result.tensors[source].axes
+        at_once = min(strategy.batch_size, strategy.batch_limit)
+        self.copies = 1 if engine.diagnosis.batching.coupled else max(at_once // len(self.batch), 1)
+
+    def target(self, points: Tensor, owners: Tensor) -> Tensor:
+        """Of the model as it is, with no rewrite and in full precision, since captum may hook its layers."""
+        strategy = replace(self._engine.strategy, half=False, rewrites=None)
+        parts = zip(points.split(strategy.batch_limit), owners.split(strategy.batch_limit), strict=True)
+        return torch.cat([self._readout.values(*self._run(part, whose, strategy)) for part, whose in parts])
+
+    def gradient(self, points: Tensor, owners: Tensor) -> Tensor:
+        strategy, guard = self._engine.strategy, self._engine.range_guard
+        gradient = self._gradient(points, owners, strategy)
+        if strategy.half and (spoilt := guard.spoilt([(_GRADIENT, gradient)])):
+            gradient = self._gradient(points, owners, replace(strategy, half=False))
+            guard.note_exact(spoilt, [(_GRADIENT, gradient)])
+        return gradient
+
+    @torch.no_grad()
+    def probability(self, points: Tensor, owners: Tensor) -> Tensor:
+        output, batch, predicted = self._run(points, owners, self._engine.strategy)
+        scores = self._readout.scores(output, batch)
+        assert scores is not None
+        chances = self._readout.class_logits(scores).softmax(1)
+        return chances.gather(1, self._readout.classes(scores, batch, predicted)[:, None])[:, 0]
+
+    @torch.enable_grad()
+    def _gradient(self, points: Tensor, owners: Tensor, strategy: Strategy) -> Tensor:
+        leaf, scale = points.detach().requires_grad_(), self._engine.range_guard.gradient_scale(strategy.half)
+        total = self._readout.values(*self._run(leaf, owners, strategy)).sum()
+        return torch.autograd.grad(total * scale, leaf)[0] / scale
+
+    def _run(self, points: Tensor, owners: Tensor, strategy: Strategy) -> tuple[Any, Batch, Tensor | None]:
+        engine, batch = self._engine, self.batch.select(owners)
+        given, taps = batch, engine.taps(batch, strategy)
+        points = points.clone()  # the model may write to it
+        if self._source.layer == ROOT:
+            first = next(tensor for tensor in batch.inputs if tensor.is_floating_point())
+            given = batch.map_inputs(lambda tensor: points if tensor is first else tensor)
+        else:
+            taps.append(Replace({self._source: lambda _: points}, strategy.repairs))
+        with engine.running(batch, torch.is_grad_enabled()), engine.placement.autocast(strategy.half):
+            output = forward(engine.layers, given, taps).output
+        return output, batch, None if self._predicted is None else self._predicted[owners]
+
+
+def token_embedding(model: nn.Module) -> nn.Module | None:
+    """The table that the model says its tokens are looked up in, or else its first."""
+    try:
+        declared = model.get_input_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        declared = None
+    return declared or next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def fresh_weights(model: nn.Module, seed: int, device: torch.device) -> dict[str, Tensor]:
+    """The model's parameters and buffers as its layers initialise them; a loose parameter is drawn from N(0, 0.02²)."""
+    with preserved(model), seeded(seed + 1, device), torch.no_grad():
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+        for module in model.modules():
+            if callable(reset := getattr(module, "reset_parameters", None)) and not list(module.children()):
+                reset()
+            else:
+                for parameter in module.parameters(recurse=False):
+                    parameter.normal_(0, 0.02) if parameter.ndim > 1 else None
+        return {name: tensor.detach().clone() for name, tensor in _state(model).items()}
+
+
+@contextmanager
+def with_weights(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    state = _state(model)
+    before = {name: tensor.data for name, tensor in state.items()}
+    try:
+        for name, tensor in state.items():
+            tensor.data = weights[name]
+        yield
+    finally:
+        for name, tensor in state.items():
+            tensor.data = before[name]
+
+
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())

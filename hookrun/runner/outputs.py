@@ -1,0 +1,259 @@
+"""What is stored. Each subclass of `Output` is one kind of thing, and a pass finds them all by itself."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hookrun.capturing.taps import Wanted
+from hookrun.common.causes import Finding
+from hookrun.common.records import GRADIENT_KINDS, NO_LABEL, Column, Findings, Key
+from hookrun.common.schema import Config
+from hookrun.diagnosis import Diagnosis
+from hookrun.errors import BadInput
+from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.setup import Setup
+from hookrun.tensors.axes import SampleTensor
+from hookrun.tensors.reductions import REDUCED_KINDS, objection, reduce_rows
+from hookrun.tensors.targets import BadLabel
+
+PREVIEWS, _PREVIEW_SIDE = 16, 224
+_PADDING_COUNTED = Finding(
+    "padding_counted",
+    "The model masks some positions, but the data does not say which, so the reduction counts them all.",
+    "Give the data an attention_mask that the model takes, or use reduce=none.",
+)
+
+
+class Form(NamedTuple):
+    """How a run stores its tensors."""
+
+    reduce: str
+    dtype: str
+    compression: str
+
+    def __str__(self) -> str:
+        return "-".join(self)
+
+
+class RunRequest(NamedTuple):
+    """One run, as the outputs see it."""
+
+    config: Config
+    layers: dict[str, str]  # the name to store under, to `Key.layer`
+    variant: int  # the place of its target among the pass's
+
+    @property
+    def form(self) -> Form:
+        return Form(self.config.reduce, self.config.dtype, self.config.compression)
+
+
+class Computed(NamedTuple):
+    """A tensor on the device, to be stored with a row for each sample."""
+
+    rows: SampleTensor
+    dtype: str | None = None  # what floats are cast to
+    attrs: Mapping[str, Any] = {}
+    inspect: Callable[[NDArray[Any]], Finding | None] | None = None  # looks at the values once they are downloaded
+
+
+class Demands(NamedTuple):
+    """The shortcuts that an output rules out."""
+
+    whole_pass: bool = False  # it reads the model's output, so the pass cannot stop early
+    reruns: bool = False  # it runs each sample many times, and so fills its batches with that one
+    one_thread: bool = False  # it changes the model for a while, which a replica would see
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """Something that is stored. Runs that ask for equal outputs share the work and the stored arrays."""
+
+    variant: int | None = None  # None if it is the same under every target
+    form: Form | None = None  # None if `reduce`, `dtype` and `compression` do not bear on it
+
+    @classmethod
+    def asked_by(cls, run: RunRequest) -> Iterable[Self]:
+        """The outputs of this kind that a run stores."""
+        raise NotImplementedError
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The `Key.kind` of what it stores, outside the groups `samples` and `previews`."""
+        return ()
+
+    def needs(self, setup: Setup) -> Wanted:
+        """The tensors that `compute` reads."""
+        return {}
+
+    def demands(self, config: Config) -> Demands:
+        return Demands()
+
+    def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
+        """The report's entries for what it stores. Raises `BadInput` if it cannot work on this model."""
+        return {}
+
+    def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
+        """Its rows for one batch."""
+        raise NotImplementedError
+
+    def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:
+        """Its rows for the first example, whose sizes the plan needs, and whatever they show."""
+        return self.compute(result, engine), {}
+
+
+def all_needs(outputs: Iterable[Output], setup: Setup) -> Wanted:
+    wanted: dict[str, set[str]] = {}
+    for output in outputs:
+        for layer, kinds in output.needs(setup).items():
+            wanted.setdefault(layer, set()).update(kinds)
+    return wanted
+
+
+def sample_key(name: str) -> Key:
+    return Key("", 0, name, "samples")
+
+
+def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
+    """What a reader needs to lay a picture's tokens out again."""
+    return {"grid": rows.axes.grid, "prefix_tokens": rows.axes.prefix} if rows.axes.grid else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleColumns(Output):
+    """What the dataset says of each sample: its id, digest, label, tokens and mask."""
+
+    @classmethod
+    def asked_by(cls, run: RunRequest) -> Iterable[Self]:
+        return [cls()]
+
+    def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
+        samples = result.batch.samples
+        columns: dict[str, Computed | Column] = {
+            "id": _texts([sample.id for sample in samples]),
+            "digest": _texts([sample.digest for sample in samples]),
+        }
+        if engine.setup.samples.labels is not None or any(sample.label is not None for sample in samples):
+            columns["label"] = Column(np.array([NO_LABEL if s.label is None else s.label for s in samples], np.int64))
+        if samples[0].tokens is not None:
+            longest = max(len(sample.tokens or ()) for sample in samples)
+            padded = [[*(sample.tokens or ()), *[""] * (longest - len(sample.tokens or ()))] for sample in samples]
+            columns["tokens"] = _texts(padded, "token")
+        if result.batch.mask is not None:
+            columns["mask"] = Computed(SampleTensor.plain(result.batch.mask, "token"))
+        return {sample_key(name): column for name, column in columns.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictions(Output):
+    """The predicted class, and the value of the target."""
+
+    @classmethod
+    def asked_by(cls, run: RunRequest) -> Iterable[Self]:
+        return [cls(variant=run.variant)]
+
+    def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
+        facts = diagnosis.targets[self.variant or 0]
+        if facts.readout.target in ("label", "loss") and facts.needs_graph and facts.classes:
+            for index, label in enumerate(setup.samples.labels or ()):
+                if not 0 <= label < facts.classes:
+                    raise BadLabel(index, label, facts.classes, facts.readout.target)
+        return {}
+
+    def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
+        columns: dict[str, Computed | Column] = {}
+        if result.scores is not None and (predicted := result.predicted) is not None:
+            tokenizer = engine.setup.model.input_spec.tokenizer
+            if result.scores.shape[1] >= getattr(tokenizer, "vocab_size", math.inf):
+                columns["predicted_token"] = _texts([tokenizer.decode([token]) for token in predicted.tolist()])
+            columns["prediction"] = Computed(SampleTensor.plain(predicted))
+        if result.target is not None:
+            columns["target"] = Computed(SampleTensor.plain(result.target.to(engine.placement.dtype)))
+        return {sample_key(name): column for name, column in columns.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Previews(Output):
+    """Thumbnails of the first pictures, for the report page."""
+
+    @classmethod
+    def asked_by(cls, run: RunRequest) -> Iterable[Self]:
+        return [cls()]
+
+    def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
+        samples, to_picture = result.batch.samples, engine.setup.model.picture
+        if not to_picture or samples[0].index >= PREVIEWS or not samples[0].picture_size():
+            return {}
+        # From the samples, since the model may have written to the batch.
+        pictures = torch.stack([to_picture(sample.inputs[0].float()) for sample in samples])
+        thumbnails = SampleTensor.plain(_thumbnails(pictures), "channel", "height", "width")
+        return {Key("", 0, "image", "previews"): Computed(thumbnails)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerTensors(Output):
+    """One kind of tensor that a hook takes at one layer, from all its calls."""
+
+    layer: str
+    kind: str
+    form: Form
+    typed: str = field(compare=False)  # the layer's name, as the user gave it
+
+    @classmethod
+    def asked_by(cls, run: RunRequest) -> Iterable[Self]:
+        for name, layer in run.layers.items():
+            for kind in run.config.tensors:
+                variant = run.variant if kind in GRADIENT_KINDS else None
+                yield cls(layer=layer, kind=kind, typed=name, form=run.form, variant=variant)
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return (self.kind,)
+
+    @property
+    def reduce(self) -> str:
+        return self.form.reduce if self.kind in REDUCED_KINDS else "none"
+
+    def needs(self, setup: Setup) -> Wanted:
+        return {self.layer: self.kinds}
+
+    def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
+        findings = diagnosis.targets[self.variant or 0].findings_at(self.layer, self.kind)
+        model = diagnosis.model
+        is_unmarked = model.masks and setup.examples[0].mask is None and not model.picture and self.reduce != "cls"
+        for key, found in findings.items() if self.reduce != "none" else ():
+            if (layout := diagnosis.layout(key)) is None:
+                continue
+            if reason := objection(self.reduce, layout.axes, setup.model.has_class_token):
+                raise BadInput(
+                    f"reduce={self.reduce} does not fit the {key.name} of {self.typed}, "
+                    f"whose shape is {layout.describe()}: {reason}."
+                )
+            has_sizes = any(finding.cause in ("nested_tensor", "ragged") for finding in found)
+            if is_unmarked and layout.axes.index("token") and not has_sizes:
+                found.append(_PADDING_COUNTED)
+        return findings
+
+    def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
+        columns = {}
+        for key in result.keys(self.layer, self.kind):
+            rows = reduce_rows(result.tensors[key], self.reduce, result.batch.mask)
+            columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows))
+        return columns
+
+
+def _texts(texts: Sequence[Any], *axes: str) -> Column:
+    return Column(np.array(texts, dtype=object), axes)
+
+
+def _thumbnails(pictures: Tensor) -> Tensor:
+    height, width = pictures.shape[2:]
+    if (shrink := _PREVIEW_SIDE / max(height, width)) < 1:
+        size = max(round(height * shrink), 1), max(round(width * shrink), 1)
+        pictures = torch.nn.functional.interpolate(pictures, size, mode="bilinear", antialias=True)
+    return (pictures.clamp(0, 1) * 255).round().to(torch.uint8)

@@ -1,0 +1,241 @@
+"""The plan of a job: which runs share a pass, and what each pass will do. All that cannot work is refused here."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from hookrun.attribution.methods import find_method
+from hookrun.capturing.rewrites import RewriteOptions
+from hookrun.capturing.taps import Wanted
+from hookrun.common.messages import RunLabels, log, some
+from hookrun.common.records import Chunk, Column, Findings, Key, PassRecord, RunRecord
+from hookrun.common.schema import PER_RUN, Run
+from hookrun.common.usercode import source_digest
+from hookrun.diagnosis import Diagnosis
+from hookrun.errors import BadInput, HookrunError, RunFailed
+from hookrun.runner import fast
+from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
+from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.maps import Maps
+from hookrun.runner.outputs import Computed, Demands, LayerTensors, Output, RunRequest, all_needs
+from hookrun.runner.packing import pack
+from hookrun.runner.provenance import provenance, sketch
+from hookrun.runner.setup import Setup, Supplied
+from hookrun.tensors.targets import Target
+
+_MODEL_BUDGET = 2 << 30  # bytes of models that wait in memory for their turn; the others are built again
+Failure = tuple[Sequence[Run], HookrunError]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One model's way through the data. Its variants each have a target, and share the forward pass."""
+
+    runs: Sequence[Run]
+    setup: Setup
+    outputs: Sequence[Output]
+    wanted: Wanted
+    diagnosis: Diagnosis
+    strategy: Strategy  # but for the rewrites, which hold copies of the weights
+    rewrites: RewriteOptions | None
+    group_size: int  # how many samples are recorded together
+    replicas: int
+    record: PassRecord  # what the store is told
+    sketches: Sequence[list[float]]  # of the first example's tensors, for each run
+
+    @property
+    def name(self) -> str:
+        indices = [run.index for run in self.runs]
+        return f"{indices[0]}-{zlib.crc32(str(indices).encode()):08x}"
+
+    @property
+    def samples(self) -> int:
+        return self.record.samples
+
+    @property
+    def sample_bytes(self) -> int:
+        return sum(size for key, size in self.record.row_bytes.items() if key.group != "previews")
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: Sequence[Run]
+    passes: Sequence[Pass]
+    failures: Sequence[Failure]  # of the passes that could not be planned
+
+
+def make_plan(runs: Sequence[Run], supplied: Supplied, keep_models: bool) -> Plan:
+    """Raises BadInput for any run's fault. A pass that fails for another reason does not hold up the rest."""
+    passes: list[Pass] = []
+    failures: list[Failure] = []
+    groups, held = _group(runs), 0
+    for group in groups:
+        try:
+            planned = plan_pass(group, supplied)
+        except RunFailed as error:
+            failures.append((group, error.with_traceback(None)))
+            continue
+        except BadInput as error:
+            if len(groups) == 1:
+                raise
+            raise BadInput(f"{name_runs(group, runs)}: {error}") from error
+        if keep_models and (not passes or held + planned.setup.model_bytes <= _MODEL_BUDGET):
+            held += planned.setup.model_bytes
+        else:
+            planned.setup.release()
+        passes.append(planned)
+    return Plan(runs, passes, failures)
+
+
+def name_runs(runs: Sequence[Run], among: Sequence[Run]) -> str:
+    """Such as `Run 2 (seed=1)`, with the overrides that tell these runs from the others."""
+    label = RunLabels(among)(*runs)
+    name = f"{'Runs' if len(runs) > 1 else 'Run'} {some((run.index for run in runs), 6)}"
+    return f"{name} ({label})" if label else name
+
+
+def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
+    """Build the model, open the data, do the dry runs, and rehearse the first example."""
+    setup = Setup(runs[0].config, supplied)
+    shared = provenance(setup)  # before the model is moved or cast
+    with setup.working():
+        targets, requests = _requests(runs, setup)
+        asked = [[output for kind in Output.__subclasses__() for output in kind.asked_by(each)] for each in requests]
+        outputs = list(dict.fromkeys(output for each in asked for output in each))
+        wanted = all_needs(outputs, setup)
+        diagnosis = setup.diagnose(wanted, targets)
+        findings = {output: output.check(setup, diagnosis) for output in outputs}
+        _give_notices(outputs, diagnosis)
+
+        demands = Demands(*map(any, zip(*(output.demands(setup.config) for output in outputs), strict=True)))
+        may_stop = not diagnosis.needs_graph and not demands.whole_pass
+        strategy = replace(Strategy.plain(diagnosis), stop_after=diagnosis.stop_after if may_stop else None)
+        with Engine(setup, wanted, diagnosis, strategy) as engine:
+            example = engine.first_example()
+            rewrites = fast.choose_rewrites(engine, example)
+            shared |= _describe_speed(engine, example, rewrites)
+            row_bytes, rehearsed = _rehearse(outputs, example, engine)
+        replicates = rewrites is not None and not demands.one_thread and fast.suits_replicas(setup, diagnosis)
+
+    batch_size = fast.batch_size(setup, diagnosis, sum(row_bytes.values()))
+    # Filling the batches with copies of one sample saves its work often.
+    batching, is_free = diagnosis.batching, setup.config.batch_size == "auto"
+    one_by_one = demands.reruns and is_free and batching.accepts_batch_of_one and not batching.coupled
+    replicas = fast.REPLICAS if replicates else 1
+    shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": replicas}
+    records = [_run_record(*each, setup, diagnosis, shared) for each in zip(runs, requests, asked, strict=True)]
+    known = {
+        tagged(key, output, diagnosis): [*found, *rehearsed[output].get(key, ())]
+        for output in outputs
+        for key, found in findings[output].items()
+    }
+    sketches = list(map(sketch, example))
+    return Pass(
+        runs,
+        setup,
+        outputs,
+        wanted,
+        diagnosis,
+        replace(strategy, batch_size=batch_size, half=setup.placement.half is not None),
+        rewrites,
+        1 if one_by_one else batch_size,
+        replicas,
+        PassRecord(records, len(setup.samples), setup.samples.class_names, setup.model.output_names, known, row_bytes),
+        [sketches[request.variant] for request in requests],
+    )
+
+
+def tagged(key: Key, output: Output, diagnosis: Diagnosis) -> Key:
+    """The key under which the store keeps what an output calls `key`."""
+    return key._replace(variant=_tags(output.form, output.variant, diagnosis))
+
+
+def _tags(form: object, variant: int | None, diagnosis: Diagnosis) -> str:
+    is_one_of_several = variant is not None and len(diagnosis.targets) > 1
+    return f"{form or ''} {f'variant-{variant}' if is_one_of_several else ''}".strip()
+
+
+def _group(runs: Sequence[Run]) -> list[list[Run]]:
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        shared = {key: value for key, value in asdict(run.config).items() if key not in PER_RUN}
+        groups.setdefault(json.dumps(shared, sort_keys=True, default=str), []).append(run)
+    return list(groups.values())
+
+
+def _requests(runs: Sequence[Run], setup: Setup) -> tuple[list[Target], list[RunRequest]]:
+    """The pass's targets, and each run with its layers."""
+    variants: dict[Target, int] = {}
+    defaults: dict[object, str] = {}
+    requests = []
+    for config in (run.config for run in runs):
+        target, patterns = setup.target(config), config.layers
+        if not patterns and (config.tensors or any(find_method(name).reads == "layer" for name in config.attribution)):
+            choose = last_attention_layer if "attention" in config.tensors else last_layer_reaching_target
+            question = choose, int if isinstance(target, int) else target  # every class is reached by the same layers
+            if question not in defaults:
+                defaults[question] = choose(setup, target)
+                log.info("No layers were named, so hookrun chose layers=[%s].", defaults[question])
+            patterns = [defaults[question]]
+        requests.append(RunRequest(config, setup.layers.select(patterns), variants.setdefault(target, len(variants))))
+    return list(variants), requests
+
+
+def _give_notices(outputs: Sequence[Output], diagnosis: Diagnosis) -> None:
+    """What a user may expect to be otherwise."""
+    knows_maps = any(isinstance(o, Maps) or (isinstance(o, LayerTensors) and o.kind == "attention") for o in outputs)
+    attending = [key for key in diagnosis.tensors if key.layer in diagnosis.model.attends and key.kind == "activation"]
+    if attending and not knows_maps:
+        layer, shape = attending[0].layer, diagnosis.tensors[attending[0]].layout.describe()
+        log.info("The output of %s is %s, not its attention map; hook=attention stores that.", layer, shape)
+    for path in {target.readout.logits for target in diagnosis.targets}:
+        if path and path != ".logits" and diagnosis.model.outputs > 1:
+            log.warning(
+                "The model returns several tensors; output[%s] is taken as its logits. target= can name a function.",
+                path[1:],
+            )
+
+
+def _describe_speed(engine: Engine, example: list[BatchResult], options: RewriteOptions | None) -> dict[str, Any]:
+    """What the provenance says of the rewrites, and of half precision's error."""
+    rewrites = fast.planned_rewrites(engine, options) if options else None
+    described: dict[str, Any] = {"rewrites": rewrites.describe() if rewrites else {}}
+    if engine.placement.half:
+        strategy = replace(engine.strategy, half=True, rewrites=rewrites)
+        errors = fast.distances(engine.run(example[0].batch.samples, strategy, example[0].predicted), example)
+        gradients = f" and gradients by {errors['gradients']:.1%}" if engine.diagnosis.needs_graph else ""
+        log.info("On the first sample, half precision moves activations by %s%s.", f"{errors['values']:.1%}", gradients)
+        described["half_precision_error"] = errors
+    return described
+
+
+def _rehearse(
+    outputs: Sequence[Output], example: list[BatchResult], engine: Engine
+) -> tuple[dict[Key, int], dict[Output, Findings]]:
+    """Take the first example all the way to its columns. Returns the size of a row of each, and what was found."""
+    columns: dict[Key, Computed | Column] = {}
+    findings = {}
+    for output in outputs:
+        computed, findings[output] = output.rehearse(example[output.variant or 0], engine)
+        columns |= {tagged(key, output, engine.diagnosis): column for key, column in computed.items()}
+    packed = pack(Chunk([], {}), columns, engine.placement)().columns
+    return {key: column.values[:1].nbytes for key, column in packed.items()}, findings
+
+
+def _run_record(
+    run: Run, request: RunRequest, outputs: Sequence[Output], setup: Setup, diagnosis: Diagnosis, shared: dict[str, Any]
+) -> RunRecord:
+    layers, target = request.layers, str(run.config.target)
+    depths = {layer: depth for depth, (layer, call) in enumerate(diagnosis.returned) if call == 0}
+    own = {
+        "target_sha256": source_digest(target) if ":" in target else None,
+        "logits": diagnosis.targets[request.variant].readout.logits,
+        "outline": setup.layers.outline(layers)
+        | {"depth": {n: depths[at] for n, at in layers.items() if at in depths}},
+        "layers": list(layers),
+    }
+    kinds = tuple(dict.fromkeys(kind for output in outputs for kind in output.kinds))
+    tags = _tags(request.form, request.variant, diagnosis)
+    return RunRecord(run.index, run.overrides, run.yaml, shared | own, layers, kinds, tags, run.config.compression)

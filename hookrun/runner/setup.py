@@ -1,0 +1,154 @@
+"""A model with its data, ready for dry runs and real ones."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from hookrun.capturing.layers import Layers
+from hookrun.capturing.taps import Wanted
+from hookrun.common.schema import Config
+from hookrun.common.usercode import load_function
+from hookrun.data import Samples, load_samples, open_samples
+from hookrun.diagnosis import Diagnosis, DiagnosisRequest, DryRuns, diagnose
+from hookrun.diagnosis.dry import EXAMPLES, ModelRaised, fill_examples
+from hookrun.errors import BadInput, HookrunError, RunFailed, UnreadableSample, explain
+from hookrun.models import build_model
+from hookrun.models.loaded import LoadedModel
+from hookrun.runner import machine
+from hookrun.runner.device import Placement, is_out_of_memory
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors.targets import BadLabel, Target
+
+_READABLE_TO_TRY, _SEARCH = 6, 1000
+_MISMATCH = re.compile("shape|size|dim|channel|dtype|type|expected|argument|index out of range|match", re.IGNORECASE)
+
+
+@dataclass
+class Supplied:
+    """Python objects that take the place of what the config names."""
+
+    model: nn.Module | None = None
+    dataset: Any = None
+    target: Target | None = None
+
+
+class Setup:
+    """The model and the data of one pass. The model can be released, and is built again when it is next needed."""
+
+    def __init__(self, config: Config, supplied: Supplied) -> None:
+        self.config, self.supplied = config, supplied
+        self.placement = Placement(config)
+        self.target(config)  # a wrong name is refused before the model is built
+        self.model_bytes = sum(p.nbytes for p in self.model.module.parameters() if not nn.parameter.is_lazy(p))
+        machine.imports_are_done()
+        self.samples = open_samples(config, self.model, supplied.dataset)
+        self.examples = _load_examples(self.samples)
+
+    @cached_property
+    def model(self) -> LoadedModel:
+        model = build_model(self.config, self.supplied.model)
+        if "weights_digest" in vars(self) and _digest(model.module) != self.weights_digest:
+            raise RunFailed("The model's weights changed after the run was planned. Start the command again.")
+        return model
+
+    @cached_property
+    def layers(self) -> Layers:
+        return Layers(self.model.module)
+
+    @cached_property
+    def dry(self) -> DryRuns:
+        where = self.placement
+        return DryRuns(self.layers, self.examples, where.place, where.device, self.config.seed, where.rounding)
+
+    @cached_property
+    def weights_digest(self) -> str:
+        return _digest(self.model.module)
+
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """Copies of the weights in other forms, which go when the model does."""
+        return {}
+
+    def release(self) -> None:
+        """Free the model. The device is chosen anew, since this process may since have been given another."""
+        for name in ("model", "layers", "dry", "derived"):
+            vars(self).pop(name, None)
+        self.placement = Placement(self.config)
+
+    def target(self, config: Config) -> Target:
+        """The target of one of the pass's runs, with a function loaded."""
+        target = config.target if self.supplied.target is None else self.supplied.target
+        return load_function(target, "target") if isinstance(target, str) and ":" in target else target
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """The model is on its device within the block, and as it was after it."""
+        try:
+            with self.placement.holding(self.layers.model), self.dry.keeping_parameters():
+                yield
+        except ModelRaised as raised:
+            example = self.examples[0]
+            raise _model_failure(raised.__cause__ or raised, example, self.samples.where(example.index)) from raised
+        except BadLabel as error:
+            error.where = self.samples.where(error.index)
+            raise
+
+    def diagnose(self, wanted: Wanted, targets: Sequence[Target], **modes: Any) -> Diagnosis:
+        """`modes` take the place of the config's."""
+        changed = replace(self.config.modes, **modes)
+        return diagnose(self.dry, DiagnosisRequest(wanted, changed, targets, self.model.has_logits, self.config.axes))
+
+
+def _digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, value in model.state_dict().items():
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+            value = value.dequantize() if value.is_quantized else value.to_dense()
+            digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
+            digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _load_examples(samples: Samples) -> list[Sample]:
+    """From the start of the data, whatever part a shard computes."""
+    readable: list[Sample] = []
+    failure, tried = None, 0
+    with closing(load_samples(samples, range(min(len(samples), _SEARCH)), workers=0, ahead=0)) as loaded:
+        for sample in loaded:
+            if isinstance(sample, UnreadableSample):
+                failure = failure or sample
+                continue
+            tried += 1
+            if all(sample.digest != other.digest for other in readable):  # like samples would fit any layout
+                readable.append(sample)
+            if tried == _READABLE_TO_TRY or sum(map(readable[0].stacks_with, readable)) == EXAMPLES:
+                break
+    if not readable:
+        raise BadInput(f"None of the first samples can be read. {failure}")
+    return fill_examples([sample for sample in readable if sample.stacks_with(readable[0])])
+
+
+def _model_failure(error: BaseException, example: Sample, where: str) -> HookrunError:
+    """What to tell the user when the model does not run on the first sample."""
+    if is_out_of_memory(error):
+        return RunFailed("Out of memory in the dry runs. Ask for fewer layers, or use a smaller preprocess.size.")
+    if not isinstance(error, TypeError | IndexError) and not _MISMATCH.search(str(error)):
+        return RunFailed(f"On {where} the model raised {explain(error)}.")
+    given = Arguments(example.args, example.kwargs).flat()
+    shapes = ", ".join(
+        f"{'' if path == '.0' else path[1:] + ' '}{str(leaf.dtype).removeprefix('torch.')} {tuple(leaf.shape)}"
+        for path, leaf in trees.leaves(given).items()
+    )
+    return BadInput(
+        f"The model does not take {where}, which is {shapes or 'no tensor'} before the batch axis is added. "
+        f"It raised {explain(error)}. Give it data of the shape and type that it expects, "
+        "or set preprocess.size or dataset.shape."
+    )
