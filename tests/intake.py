@@ -49,3 +49,8 @@ def save_pictures(root, *names):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         noise(seed=seed).save(root / name, "PNG")
     return root
+
+
+def causes(holder):
+    """The causes of a model's, a dataset's or a sample's caveats."""
+    return [caveat.cause for caveat in holder.caveats]

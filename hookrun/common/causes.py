@@ -99,6 +99,13 @@ CAUSES = {
     "float16_range": Cause(),
     "no_positions": Cause(),
     "constant_map": Cause(),
+    # What was missing, assumed or lost when the model and the data were read.
+    "random_weights": Cause(),
+    "weights_assumed": Cause(),
+    "preprocessing_assumed": Cause(),
+    "input_assumed": Cause(),
+    "labels_assumed": Cause(),
+    "lossy_picture": Cause(),
     "unknown": Cause(),
 }
 

@@ -15,10 +15,12 @@ from hookrun.common.records import Identity
 from hookrun.common.schema import Config
 from hookrun.data import columns
 from hookrun.data.feeding import as_tensors
+from hookrun.data.hdf5 import read_hdf5
 from hookrun.data.labels import clean, given_classes, number_labels
 from hookrun.data.routing import Router, is_numeric
 from hookrun.data.samples import Samples, check_keys, content_digest, content_size, dataset_path
 from hookrun.errors import BadInput, UnreadableSample
+from hookrun.models.caveats import warn
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
@@ -56,18 +58,24 @@ class Arrays(Samples):
             positional = list(inputs)
         used = positional or _taken(router, inputs)
         self._positional, self._inputs = positional, used
-        if left_out := [name for name in inputs if name not in used and not dataset.input_column]:
-            log.warning(
-                "%s: %s does not take %s, so it is not given them.", source, loaded.name, columns.listed(left_out)
+        given = {id(arrays[name]) for name in (*used, label_key, id_key) if name}  # a link is another name for one
+        if not dataset.input_column and (left_out := [name for name in inputs if id(inputs[name]) not in given]):
+            warn(
+                "input_assumed",
+                f"{source}: {loaded.name} does not take {columns.listed(left_out)}, so it is not given them.",
+                "Name the arrays as forward() names its parameters, or choose one with dataset.input_column=.",
             )
 
         count = _common_length({name: arrays[name] for name in (*used, label_key, id_key) if name}, source)
         self._arrays = {name: array for name, array in arrays.items() if len(array) == count and is_numeric(array)}
         self._arrays |= {name: arrays[name] for name in used}
+        are_text = label_key is not None and not classes and not is_numeric(arrays[label_key])
         labels, classes = self._labels(arrays[label_key], label_key, classes) if label_key else (None, classes)
         ids = [clean(value) for value in _listed(arrays[id_key])] if id_key else None
         provenance = {**provenance, "inputs": used, "label_column": label_key}
-        super().__init__(config, loaded, count, provenance, ids=ids, labels=labels, class_names=classes)
+        super().__init__(
+            config, loaded, count, provenance, ids=ids, labels=labels, class_names=classes, labels_are_text=are_text
+        )
         self._transforms = loaded.input_spec.transform_is_users
 
     def where(self, index: int) -> str:
@@ -217,25 +225,12 @@ def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
         return file.tell() + sum(lengths)
 
 
-def _read_hdf5(path: Path) -> Mapping[str, Any]:
-    import h5py
-
-    found: dict[str, Any] = {}
-
-    def collect(name: str, node: Any) -> None:
-        if isinstance(node, h5py.Dataset):
-            found[name] = node
-
-    h5py.File(path, "r").visititems(collect)  # the datasets keep the file open for as long as they live
-    return found
-
-
 READERS: dict[str, Callable[[Path], Any]] = {
     ".npy": _read_npy,
     ".npz": _read_npz,
     ".pt": load_tensor_file,
     ".pth": load_tensor_file,
     ".safetensors": load_tensor_file,
-    ".h5": _read_hdf5,
-    ".hdf5": _read_hdf5,
+    ".h5": read_hdf5,
+    ".hdf5": read_hdf5,
 }

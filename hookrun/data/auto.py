@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from hookrun.common.messages import log
 from hookrun.common.schema import Config
 from hookrun.common.usercode import load_builder
 from hookrun.data import arrays, custom, examples, folder, manifest, pictures, synthetic, text
+from hookrun.data.labels import check_labels, match_labels
 from hookrun.data.samples import Samples, dataset_path
 from hookrun.errors import BadInput
+from hookrun.models.caveats import collect_caveats, warn
 from hookrun.models.loaded import LoadedModel
 
 _TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".xlsx", ".xls", ".ods", ".parquet")
@@ -49,13 +50,17 @@ def _open_path(config: Config, loaded: LoadedModel, path: Path) -> Samples:
 
 def open_samples(config: Config, loaded: LoadedModel, supplied: Any = None) -> Samples:
     """The configured samples, or those `supplied` from Python: arrays, a Dataset or a DataLoader."""
-    if supplied is not None:
-        samples = custom.open_supplied(config, loaded, supplied)
-    else:
-        samples = load_builder(config.dataset._target_, "dataset")(config, loaded)
-    _check_weights(loaded, samples)
-    _check_preprocessing(config, loaded, samples)
-    _check_class_order(config, loaded, samples)
+    with collect_caveats() as caveats:
+        if supplied is not None:
+            samples = custom.open_supplied(config, loaded, supplied)
+        else:
+            samples = load_builder(config.dataset._target_, "dataset")(config, loaded)
+        _check_weights(loaded, samples)
+        _check_preprocessing(config, loaded, samples)
+        match_labels(config, loaded, samples)
+        if config.target in ("label", "loss"):
+            check_labels(config, loaded, samples)
+    samples.caveats += caveats
     return samples
 
 
@@ -67,30 +72,18 @@ def _check_weights(loaded: LoadedModel, samples: Samples) -> None:
         raise BadInput(
             f"{problem} Give a file with model.checkpoint=, or use random weights with model.pretrained=false."
         )
-    log.warning("%s Going on with RANDOM WEIGHTS: the results say nothing about the trained model.", problem)
+    detail = f"{problem} Going on with RANDOM WEIGHTS: the results say nothing about the trained model."
+    warn("random_weights", detail, "Give a file with model.checkpoint=.")
 
 
 def _check_preprocessing(config: Config, loaded: LoadedModel, samples: Samples) -> None:
     holds = samples.holds
-    if holds == "pictures" and loaded.input_spec.notice:
-        log.warning("%s", loaded.input_spec.notice)
+    if holds != "tensors" and loaded.input_spec.notice:
+        warn(
+            "preprocessing_assumed", loaded.input_spec.notice, "Change it with preprocess.KEY= or preprocess.factory=."
+        )
     if config.dataset.max_length is not None and (holds != "text" or loaded.input_spec.tokenizer is None):
         raise BadInput("dataset.max_length cuts what a tokenizer makes of text, so it has no effect here. Remove it.")
     for key, value in vars(config.preprocess).items():
         if value is not None and holds == "tensors" and key not in samples.preprocess_keys:
             raise BadInput(f"preprocess.{key} has no effect: these samples go to the model as they are. Remove it.")
-
-
-def _check_class_order(config: Config, loaded: LoadedModel, samples: Samples) -> None:
-    names = samples.class_names
-    if not names or config.dataset.classes is not None or config.target not in ("label", "loss"):
-        return
-    outputs = [name.casefold() for name in loaded.output_names or ()]
-    if len(names) != (loaded.class_count or len(names)) or outputs not in ([], [name.casefold() for name in names]):
-        log.warning(
-            "The data's %d class names are numbered in order (%s), and may not be the model's %s classes. "
-            "dataset.classes= gives the model's order.",
-            len(names),
-            ", ".join(f"{name}={index}" for index, name in enumerate(names[:5])),
-            loaded.class_count,
-        )

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from hookrun.common.messages import did_you_mean, log, some
+from hookrun.common.messages import did_you_mean, some
 from hookrun.errors import BadInput
+from hookrun.models.caveats import warn
 
 PATHS = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagefilename", "imagename"),
@@ -40,7 +41,8 @@ def find(names: Iterable[str], usual: Sequence[str], chosen: str | None, key: st
     if len(found) > 1 and simplify(found[0]) == simplify(found[1]):
         raise BadInput(f"{source} has both {found[0]!r} and {found[1]!r}. Rename one, or choose with {key}=.")
     if len(found) > 1:
-        log.warning("%s: using %r, not %s. %s= chooses.", source, found[0], listed(found[1:]), key)
+        cause = "labels_assumed" if key == "dataset.label_column" else "input_assumed"
+        warn(cause, f"{source}: using {found[0]!r}, not {listed(found[1:])}.", f"{key}= chooses.")
     return found[0] if found else None
 
 

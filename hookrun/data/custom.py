@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    default_collate,
+)
 
 from hookrun.common.messages import log
 from hookrun.common.schema import Config
@@ -17,6 +24,7 @@ from hookrun.data.labels import clean, given_classes, number_names, whole_number
 from hookrun.data.routing import is_numeric
 from hookrun.data.samples import Samples, check_keys, content_digest, content_size
 from hookrun.errors import BadInput, UnreadableSample, explain
+from hookrun.models.classes import declared_classes, find_classes
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
@@ -69,6 +77,7 @@ class Items(Samples):
         classes = given_classes(config.dataset) or _declared_classes(dataset)
         super().__init__(config, loaded, len(self._order), provenance, ids=ids, class_names=classes)
         self._item_bytes = 0
+        self._stored_classes, self._outputs = classes, loaded.output_names
         self._look_at_first_item()
 
     def where(self, index: int) -> str:
@@ -163,9 +172,14 @@ class Items(Samples):
         return self._columns[keys]
 
     def _class_of(self, value: Any, sample: Sample) -> int | None:
-        if isinstance(value, str) and self.class_names:
-            return number_names([clean(value)], self.class_names, lambda _: self.where(sample.index))[0][0]
-        return whole_number(value)
+        if not isinstance(value, str):
+            label = whole_number(value)
+        elif self._stored_classes:
+            label = number_names([clean(value)], self._stored_classes, lambda _: self.where(sample.index))[0][0]
+        else:  # the other items' names are not known, so only the model's can number it
+            self.labels_are_text, self.class_names = True, self._outputs
+            return find_classes([value], self._outputs or ()).get(value)
+        return None if label is None else self._renumbered(label, sample.index)
 
     def _extent(self) -> tuple[int, object]:
         # An item costs a call into the user's code, however small it is.
@@ -173,10 +187,17 @@ class Items(Samples):
 
 
 def _declared_classes(dataset: Any) -> list[str] | None:
-    classes = getattr(dataset, "classes", None)
-    if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
-        return None if getattr(dataset, "target_transform", None) else list(classes) or None
-    return _declared_classes(dataset.dataset) if hasattr(dataset, "indices") and hasattr(dataset, "dataset") else None
+    """The names of a dataset's integer labels, also through a `Subset` or a `ConcatDataset`."""
+    if getattr(dataset, "target_transform", None):
+        return None
+    if names := getattr(dataset, "wnids", None) or declared_classes(dataset):  # torchvision's ImageNet has wnids
+        return list(names)
+    if isinstance(features := getattr(dataset, "features", None), Mapping):  # the `datasets` library
+        return getattr(features.get("label") or features.get("labels"), "names", None)
+    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
+        return _declared_classes(dataset.dataset)
+    parts = [_declared_classes(part) for part in dataset.datasets] if isinstance(dataset, ConcatDataset) else []
+    return parts[0] if parts and all(part == parts[0] for part in parts) else None
 
 
 def _unwrapped(source: Any) -> tuple[Any, Callable[[list[Any]], Any] | None]:

@@ -9,10 +9,11 @@ from PIL import Image
 from torch import Tensor
 
 from hookrun.common.schema import Config
-from hookrun.data.pictures import to_rgb
+from hookrun.data import pictures
 from hookrun.data.routing import Router
 from hookrun.errors import BadInput, HookrunError, UnreadableSample, explain
 from hookrun.models.loaded import LoadedModel
+from hookrun.models.preprocessing import Recipe
 from hookrun.tensors.batch import Arguments, Sample, real_positions
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
@@ -22,6 +23,7 @@ class Feeder:
     def __init__(self, config: Config, loaded: LoadedModel) -> None:
         self.router = Router(loaded.module)
         self._name, self._input_spec, self._max_length = loaded.name, loaded.input_spec, config.dataset.max_length
+        self._scale_is_users = config.preprocess.std is not None or loaded.input_spec.transform_is_users
 
     def require(self, holds: str) -> None:
         """Refuse pictures or text that the model cannot be given."""
@@ -58,11 +60,20 @@ class Feeder:
     def transform(self, stored: Any, sample: Sample) -> Any:
         assert self._input_spec.transform is not None
         try:
-            return self._input_spec.transform(to_rgb(stored) if isinstance(stored, Image.Image) else stored)
+            return self._input_spec.transform(self._convert(stored) if isinstance(stored, Image.Image) else stored)
         except (HookrunError, MemoryError):
             raise
         except Exception as error:
             raise UnreadableSample(sample.id, f"preprocessing raised {explain(error)}") from error
+
+    def _convert(self, image: Image.Image) -> Image.Image:
+        """8-bit RGB, which any transform takes, or float levels for hookrun's own."""
+        if pictures.is_deep_grey(image):
+            if not self._scale_is_users:
+                pictures.warn_if_dark(image)
+            if isinstance(self._input_spec.transform, Recipe):
+                return pictures.to_levels(image)
+        return pictures.to_rgb(image)
 
     def _prepare(self, value: Any, sample: Sample, where: str) -> Any:
         if isinstance(value, Image.Image):

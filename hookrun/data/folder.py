@@ -32,7 +32,9 @@ def open_folder(config: Config, loaded: LoadedModel) -> Samples:
     paths = [os.path.join(root, name) for name in ids]
     labels, names = _classes(config, ids, paths)
     provenance = {"kind": "folder", "path": str(path)}
-    return PictureFiles(config, loaded, paths, provenance, ids=ids, labels=labels, class_names=names)
+    return PictureFiles(
+        config, loaded, paths, provenance, ids=ids, labels=labels, class_names=names, labels_are_text=bool(labels)
+    )
 
 
 def list_pictures(root: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Labels as people write them, turned into class indices."""
+"""Labels as people write them, turned into class indices and matched to the model's outputs."""
 
 import re
 import unicodedata
@@ -6,10 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hookrun.common.messages import did_you_mean
-from hookrun.common.schema import DatasetConfig
+from hookrun.common.messages import did_you_mean, some
+from hookrun.common.schema import Config, DatasetConfig
 from hookrun.common.textfiles import existing_path, read_lines
+from hookrun.data.samples import Samples
 from hookrun.errors import BadInput
+from hookrun.models.caveats import warn
+from hookrun.models.classes import find_classes
+from hookrun.models.loaded import LoadedModel
 
 Where = Callable[[int], str]
 
@@ -69,6 +73,75 @@ def number_names(names: Sequence[str], classes: list[str] | None, where: Where) 
                 f"{'is in dataset.classes more than once.' if counts[name] else problem}"
             )
     return [indices[name] for name in names], classes
+
+
+def match_labels(config: Config, loaded: LoadedModel, samples: Samples) -> None:
+    """Number the data's classes as the model does, if it has all their names and `dataset.classes` sets no order."""
+    names, outputs = samples.class_names, loaded.output_names
+    if not names or not outputs or names == outputs or config.dataset.classes is not None:
+        return
+    indices = find_classes(names, outputs)
+    if indices.keys() == set(names) and any(indices[name] != index for index, name in enumerate(names)):
+        samples.renumber(indices, outputs)
+
+
+def check_labels(config: Config, loaded: LoadedModel, samples: Samples) -> None:
+    """For a target that is made from the labels: refuse or warn where they may point at the wrong outputs."""
+    names, outputs = samples.class_names, loaded.output_names or []
+    if loaded.predicts_tokens:
+        _check_token_labels(config, loaded, samples)
+    elif names and names != outputs:
+        _check_class_order(names, loaded, samples.labels_are_text, is_given=config.dataset.classes is not None)
+    elif not names and any(name.isdecimal() and int(name) != index for index, name in enumerate(outputs)):
+        warn(
+            "labels_assumed",
+            f"The labels are taken for indices, and {loaded.name} also has numbers as class names ({some(outputs)}).",
+            "If the labels are such names, list them in the model's order in dataset.classes=.",
+        )
+
+
+def _check_token_labels(config: Config, loaded: LoadedModel, samples: Samples) -> None:
+    vocabulary = getattr(loaded.module.config, "vocab_size", None)
+    if samples.class_names or (samples.labels_are_text and samples.labels is None):
+        if len(samples.class_names or ()) != vocabulary:
+            raise BadInput(
+                f"The labels are words, and target={config.target} needs token ids, since {loaded.name} predicts "
+                "tokens. Give each label as its token's id, or use target=predicted or target=file.py:fn."
+            )
+    elif samples.labels_are_text and samples.labels:
+        warn(
+            "labels_assumed",
+            f"The labels ({some(samples.labels)}) are taken for token ids of {loaded.name}, and not for words.",
+            "If they are ids, say so by giving them as numbers in a .jsonl file.",
+        )
+
+
+def _check_class_order(names: list[str], loaded: LoadedModel, were_sorted: bool, *, is_given: bool) -> None:
+    outputs = loaded.output_names or []
+    found = find_classes(names, outputs)
+    moved = [name for index, name in enumerate(names) if name in found and found[name] != index]
+    unknown = [name for index, name in enumerate(names) if name not in found and outputs[index : index + 1] != [name]]
+    if is_given:
+        if moved:
+            name = moved[0]
+            detail = f"dataset.classes makes {name!r} class {names.index(name)}, and {loaded.name} says {found[name]}."
+            warn("labels_assumed", detail, "Remove dataset.classes to match the labels by name.")
+        return
+    count = len(outputs) or loaded.class_count
+    if outputs and unknown and (moved or len(names) != count):
+        raise BadInput(
+            f"The data's class {unknown[0]!r} names no single one of the {count:,} classes of {loaded.name} "
+            f"({some(outputs)}).{did_you_mean(unknown[0], outputs)} Rename it, or list the model's classes in its "
+            "order, as the data spells them, in dataset.classes=."
+        )
+    if unknown and (outputs or were_sorted or len(names) != (count or len(names))):
+        numbered = some(f"{name}={index}" for index, name in enumerate(names))
+        warn(
+            "labels_assumed",
+            f"The data's {len(names)} class names are numbered in order ({numbered}), and may not be the model's "
+            f"{f'{count} ' if count else ''}classes.",
+            "dataset.classes= gives the model's order.",
+        )
 
 
 def whole_number(value: Any) -> int | None:

@@ -60,7 +60,9 @@ def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
     places = [f"{path}, line {line}" for line in table.lines]
     inputs = _strings(table, input_column, places)
     known: dict[str, Any] = {"labels": None, "class_names": given_classes(dataset), "places": places}
-    if label_column is not None and any(map(clean, values := table.column(label_column))):
+    values = table.column(label_column) if label_column else []
+    if any(map(clean, values)):
+        known["labels_are_text"] = any(isinstance(value, str) for value in values)
         known["labels"], known["class_names"] = number_labels(values, known["class_names"], places.__getitem__)
     elif label_column is not None and inputs:
         log.warning("%s: the column %r is empty, so there are no labels.", path, label_column)

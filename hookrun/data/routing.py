@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from hookrun.common.messages import log
 from hookrun.data import columns
 from hookrun.errors import BadInput
+from hookrun.models.caveats import warn
 from hookrun.tensors.batch import Arguments
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -19,6 +19,8 @@ _WHOLE_ITEM_NAMES = ("batch", "sample", "item", "inputs", "data", "features")
 
 
 class Router:
+    """Turns a dict or a tuple into the arguments of a module's `forward`."""
+
     def __init__(self, module: nn.Module) -> None:
         self._model = type(module).__name__
         try:
@@ -31,7 +33,6 @@ class Router:
         self._required = [p.name for p in every if p.default is p.empty and p.kind not in _VARIADIC]
         self._any_args = any(p.kind is p.VAR_POSITIONAL for p in every)
         self._any_kwargs = any(p.kind is p.VAR_KEYWORD for p in every)
-        self._has_warned = False
 
     def claimed(self, keys: Collection[str]) -> list[str]:
         """The keys that are inputs even if their names suggest a label or an id, as in `forward(x, y)`."""
@@ -78,14 +79,9 @@ class Router:
         if self._any_args and taken == len(item) - 1 and is_numeric(item[taken]) and not _is_scalar(item[taken]):
             taken += 1
         in_doubt = taken < len(item) and not _is_scalar(item[taken]) and self._has_room(taken, item[taken])
-        if (taken > certain or in_doubt) and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "Of each sample's %d parts, the first %d go to %s.forward. Yield dicts to say otherwise.",
-                len(item),
-                taken,
-                self._model,
-            )
+        if taken > certain or in_doubt:
+            detail = f"Of each sample's {len(item)} parts, the first {taken} go to {self._model}.forward."
+            warn("input_assumed", detail, "Yield dicts to say otherwise.")
         return Arguments(tuple(item[:taken]), {}), item[taken:]
 
     def _has_room(self, position: int, value: Any) -> bool:

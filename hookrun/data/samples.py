@@ -14,11 +14,13 @@ import torch
 from PIL import Image
 
 from hookrun.common.causes import Finding
+from hookrun.common.messages import log
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config, DatasetConfig
 from hookrun.common.textfiles import existing_path
 from hookrun.data.feeding import Feeder
 from hookrun.errors import BadInput, UnreadableSample
+from hookrun.models.caveats import collect_caveats
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors.batch import Sample
 from hookrun.tensors.seeding import sample_seed, seeded
@@ -61,6 +63,7 @@ class Samples(ABC):
         ids: Sequence[str] | None = None,
         labels: Sequence[int] | None = None,
         class_names: list[str] | None = None,
+        labels_are_text: bool = False,
     ) -> None:
         if count == 0:
             raise BadInput(f"{provenance.get('path') or provenance.get('factory') or 'The dataset'} holds no samples.")
@@ -68,8 +71,11 @@ class Samples(ABC):
         self._ids = None if ids is None else _made_unique(ids[: self._count])
         self._seed, self._feeder = config.seed, Feeder(config, loaded)
         self._fingerprint = ""
+        self._new_labels: list[int] | None = None
+        self._logged: set[Finding] = set()
         self.labels = None if labels is None else list(labels[: self._count])
         self.class_names = class_names
+        self.labels_are_text = labels_are_text  # as they are stored, so it was hookrun that numbered them
         self.caveats: list[Finding] = []  # warnings that bear on every sample, for the report
         self.provenance = {**provenance, "samples": self._count, "available": count}
         if loaded.input_spec.transform_is_users:
@@ -84,8 +90,35 @@ class Samples(ABC):
         """One sample, ready for the model. Raises `UnreadableSample`."""
         if not 0 <= index < self._count:
             raise IndexError(index)
-        with seeded(sample_seed(self._seed, index)) if self.runs_user_code else nullcontext():
-            return self._load(index)
+        seeding = seeded(sample_seed(self._seed, index)) if self.runs_user_code else nullcontext()
+        with seeding, collect_caveats(quiet=True) as caveats:
+            sample = self._load(index)
+        sample.caveats.extend(caveat for caveat in caveats if caveat not in self.caveats)
+        for caveat in sample.caveats:
+            if caveat not in self._logged:  # for the first sample that has it
+                self._logged.add(caveat)
+                log.warning("%s: %s %s", self.where(index), caveat.detail, caveat.fix)
+        if self._new_labels and sample.label is not None and not isinstance(sample.extras.get("label", ""), str):
+            sample.extras["label"] = torch.tensor(sample.label)  # a target function indexes the outputs with it
+        return sample
+
+    def renumber(self, indices: Mapping[str, int], output_names: Sequence[str]) -> None:
+        """Give each class its index among the model's outputs. The data's classes keep their spelling."""
+        self._new_labels = [indices[name] for name in self.class_names or ()]
+        spellings = {index: name for name, index in indices.items()}
+        self.class_names = [spellings.get(index, name) for index, name in enumerate(output_names)]
+        if self.labels is not None:
+            self.labels = [self._renumbered(label, index) for index, label in enumerate(self.labels)]
+
+    def _renumbered(self, label: int, index: int) -> int:
+        if self._new_labels is None or label < 0:
+            return label
+        if label >= len(self._new_labels):
+            raise BadInput(
+                f"{self.where(index)} has the label {label}, and the data names only {len(self._new_labels)} classes. "
+                "Correct the label, or list the model's classes in dataset.classes=."
+            )
+        return self._new_labels[label]
 
     def identify(self, index: int) -> Identity:
         """The sample's id, label and digest. The digest is empty if the sample cannot be read."""
@@ -114,7 +147,7 @@ class Samples(ABC):
     def _load(self, index: int) -> Sample: ...
 
     def _extent(self) -> tuple[int, object]:
-        """About how many bytes the samples take, and whatever else is cheap to know about all of them."""
+        """For the fingerprint: the data's rough size in bytes, and a cheap summary of it, such as the files' sizes."""
         return 0, None
 
     def _label(self, index: int) -> int | None:
@@ -128,7 +161,7 @@ class Samples(ABC):
 
 
 def check_keys(dataset: DatasetConfig, what: str, *reads: str) -> None:
-    """Refuse a key that this kind of dataset, which `reads` only some, would ignore."""
+    """Refuse the keys that a kind of dataset would ignore. `reads` are those that it uses."""
     for key, kinds in _KINDS_THAT_READ.items():
         if key not in reads and getattr(dataset, key) not in (None, {}):
             raise BadInput(f"dataset.{key} has no effect on {what}. Remove it, or set dataset= to {kinds}.")

@@ -5,11 +5,11 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from hookrun.common.messages import log
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config
 from hookrun.common.textfiles import read_lines
 from hookrun.data.samples import Samples, check_keys, content_digest, dataset_path
+from hookrun.models.caveats import warn
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors.batch import Arguments, Sample
 
@@ -35,10 +35,6 @@ class Texts(Samples):
         super().__init__(config, loaded, len(texts), provenance, ids=ids, **known)
         self._feeder.require(self.holds)
         self._texts, self._places = texts, places
-        for text, place in zip(texts[: len(self)], places, strict=False):
-            if unseen := _UNSEEN.search(text):
-                log.warning("%s has a %a that is hard to see. It goes to the tokenizer as it is.", place, unseen[0])
-                break
 
     def where(self, index: int) -> str:
         return self._places[index]
@@ -50,6 +46,9 @@ class Texts(Samples):
         text = self._texts[index]
         sample = self._blank(index, content_digest(text))
         sample.extras["text"] = text
+        if unseen := _UNSEEN.search(text):
+            detail = f"The text has a {unseen[0]!a} that is hard to see. It goes to the tokenizer as it is."
+            warn("input_assumed", detail, "Remove it, unless you mean it.")
         return self._feeder.fill(sample, Arguments((text,), {}), self.where(index))
 
 

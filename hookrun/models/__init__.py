@@ -5,6 +5,7 @@ from torch import nn
 from hookrun.common.schema import Config
 from hookrun.common.usercode import load_builder, source_digest
 from hookrun.models import custom
+from hookrun.models.caveats import collect_caveats
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors.seeding import seeded
 
@@ -14,11 +15,12 @@ __all__ = ["build_model"]
 def build_model(config: Config, module: nn.Module | None = None) -> LoadedModel:
     """The configured model, or the user's own `module` as it is. The global random state is left alone."""
     # Builders seed again just before they construct. This covers what imports and transforms draw.
-    with seeded(config.seed):
+    with seeded(config.seed), collect_caveats() as caveats:
         if module is not None:
             loaded = custom.adopt(config, module)
         else:
             loaded = load_builder(config.model._target_, "model")(config)
+    loaded.caveats += caveats
     loaded.provenance |= {"name": loaded.name, "weights": loaded.weights}
     if loaded.missing_weights:
         loaded.provenance["missing_weights"] = loaded.missing_weights

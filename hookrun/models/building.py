@@ -22,7 +22,7 @@ _SOURCES_THAT_READ = {
 
 
 def check_keys(model: ModelConfig, source: str, *, reads: tuple[str, ...] = ()) -> None:
-    """Refuse a key that `source` would ignore, and demand the first of those that it `reads`."""
+    """Refuse the keys that `source` would ignore. `reads` are those that it uses, of which the first is required."""
     for key, sources in _SOURCES_THAT_READ.items():
         if getattr(model, key) and key not in reads:
             raise BadInput(f"model.{key} has no effect on a {source} model. Remove it, or choose {sources}.")
@@ -31,20 +31,18 @@ def check_keys(model: ModelConfig, source: str, *, reads: tuple[str, ...] = ()) 
         raise BadInput(f"model={source} needs model.{reads[0]}={example}.")
 
 
-def construct(config: Config, name: str, constructor: Callable[[], object]) -> nn.Module:
-    """What `constructor` gives straight after seeding, with `model.checkpoint` loaded into it."""
+def construct(config: Config, name: str, constructor: Callable[[], object]) -> tuple[nn.Module, list[str] | None]:
+    """Call `constructor` under the seed and load `model.checkpoint`. Gives the module and the file's class names."""
     arguments = f" with model.kwargs={config.model.kwargs}" if config.model.kwargs else ""
     with blame(f"Building {name}{arguments}"), seeded(config.seed):
         module = constructor()
     if not isinstance(module, nn.Module):
         raise BadInput(f"{name} returned {type(module).__name__}. It must return the model, a torch.nn.Module.")
-    if config.model.checkpoint:
-        load_checkpoint(module, config.model.checkpoint)
-    return module
+    return module, load_checkpoint(module, config.model.checkpoint) if config.model.checkpoint else None
 
 
 def fetch_weights(model: ModelConfig, fetch: Callable[[], Fetched]) -> tuple[Fetched | None, str]:
-    """What `fetch` gives, if published weights are wanted and can be had; and why not, if they cannot."""
+    """Call `fetch` if published weights are wanted. Gives its result, or None and the reason why it failed."""
     if model.checkpoint or model.pretrained is False:
         return None, ""
     try:

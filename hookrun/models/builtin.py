@@ -79,7 +79,8 @@ def _build(config: Config, name: str, kind: Callable[..., Any]) -> LoadedModel:
     check_keys(config.model, "built-in")
     if config.model.pretrained is True and not config.model.checkpoint:
         raise BadInput(f"{name} has no pretrained weights. Remove model.pretrained=true, or give model.checkpoint=.")
-    module = cast(LSTMClassifier | EncoderClassifier, construct(config, name, lambda: kind(**config.model.kwargs)))
+    built, classes = construct(config, name, lambda: kind(**config.model.kwargs))
+    module = cast(LSTMClassifier | EncoderClassifier, built)
     loaded = LoadedModel(
         module,
         name,
@@ -90,6 +91,7 @@ def _build(config: Config, name: str, kind: Callable[..., Any]) -> LoadedModel:
         input_spec=InputSpec("arrays", synthesize=module.synthesize),
         class_count=module.head.out_features,
     )
+    loaded.name_outputs(classes)
     set_preprocessing(loaded, config.preprocess, None)
     return loaded
 

@@ -1,14 +1,18 @@
 """Weights from a file: found under the usual wrappers and prefixes, and loaded whole or not at all."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from hookrun.common.messages import log, some
+from hookrun.common.messages import some
 from hookrun.common.textfiles import existing_path
 from hookrun.errors import BadInput
+from hookrun.models.caveats import warn
+from hookrun.models.classes import declared_classes
 from hookrun.tensors.files import load_tensor_file
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -16,11 +20,11 @@ _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged)(?![a-z])", re.IGNORECASE)
 
 
 class Misfit(BadInput):
-    """The keys or shapes differ. `tensors` are those of the file that came nearest."""
+    """A checkpoint's keys, shapes or ties are not the model's. `tensors` is the state dict in it that fits best."""
 
-    def __init__(self, message: str, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, message: str, tensors: dict[str, Tensor], classes: list[str] | None) -> None:
         super().__init__(message)
-        self.tensors = tensors
+        self.tensors, self.classes = tensors, classes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BadInput, self.args  # a launcher pickles the error, and has no use for the weights
@@ -34,7 +38,8 @@ class _Candidate(NamedTuple):
     beside: list[str]  # keys of the same dictionary that lack the prefix
 
 
-def load_checkpoint(module: nn.Module, typed: str) -> None:
+def load_checkpoint(module: nn.Module, typed: str) -> list[str] | None:
+    """Load the file that the user `typed` into `module`. Gives the class names saved with the weights, if any."""
     path = existing_path(typed, "model.checkpoint")
     if path.is_dir():
         raise BadInput(
@@ -46,7 +51,8 @@ def load_checkpoint(module: nn.Module, typed: str) -> None:
     wanted = {name: state[key] for name, key in names.items()}
     # Older versions of a library saved buffers that newer ones recompute.
     recomputed = set(_unwrapped_names(dict(module.named_buffers()))) - set(wanted)
-    candidates = list(_candidates(load_tensor_file(path), wanted))
+    content = load_tensor_file(path)
+    candidates = list(_candidates(content, wanted))
     if not candidates:
         raise BadInput(f"model.checkpoint: {path} holds no state dict. Save one with torch.save(model.state_dict()).")
     fitting = [candidate for candidate in candidates if not _faults(candidate.tensors, wanted, recomputed)]
@@ -54,9 +60,38 @@ def load_checkpoint(module: nn.Module, typed: str) -> None:
         nearest = max(candidates, key=lambda candidate: len(candidate.tensors.keys() & wanted.keys()))
         faults = "\n  ".join(_faults(nearest.tensors, wanted, recomputed))
         message = f"model.checkpoint: {path} does not fit the model.\n  {faults}\n{_advice(nearest, wanted)}"
-        raise Misfit(message, nearest.tensors)
+        raise Misfit(message, nearest.tensors, _saved_classes(content))
     chosen = _choose(fitting, typed)
     module.load_state_dict({names[name]: value for name, value in chosen.tensors.items() if name in names}, False)
+    if tied := _overwritten_ties(wanted, chosen.tensors):
+        raise Misfit(
+            f"model.checkpoint: the model ties {some(tied)} to one tensor, and {path} holds different values for "
+            "them. Build the model untied, as it was trained.",
+            chosen.tensors,
+            _saved_classes(content),
+        )
+    return _saved_classes(content)
+
+
+def _overwritten_ties(state: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> list[str]:
+    """The names of tensors that share memory in the loaded model, so that one's saved values replaced another's."""
+    sharing = defaultdict(list)
+    for name, tensor in state.items():
+        if name in saved and isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta:
+            sharing[tensor.untyped_storage().data_ptr()].append(name)
+    shared = (names for names in sharing.values() if len(names) > 1)
+    return next((names for names in shared if not all(holds(state[name], saved[name]) for name in names)), [])
+
+
+def holds(tensor: Tensor, saved: Tensor) -> bool:
+    """Whether a model's `tensor` has the `saved` values, as far as its dtype can."""
+    return tensor.shape == saved.shape and torch.allclose(tensor, saved.to(tensor), rtol=0, atol=0, equal_nan=True)
+
+
+def _saved_classes(content: Mapping[Any, Any]) -> list[str] | None:
+    """Looks beside the weights, and one level down, as in Lightning's `hyper_parameters`."""
+    holders = [content, *(value for value in content.values() if isinstance(value, Mapping))]
+    return next(filter(None, map(declared_classes, holders)), None)
 
 
 def _unwrapped_names(keys: Collection[str]) -> dict[str, str]:
@@ -123,8 +158,12 @@ def _choose(fitting: list[_Candidate], path: str) -> _Candidate:
             f"model.checkpoint: {path} holds several sets of weights that fit the model, under {places}. "
             "Save the one that you mean to a file of its own."
         )
+    fix = "Save the weights that you mean to a file of their own."
     if len(fitting) > 1:
-        log.warning("%s holds weights under %s. Using %r, which is not an average.", path, places, chosen.place)
+        detail = f"{path} holds weights under {places}. Using {chosen.place!r}, which is not an average."
+        warn("weights_assumed", detail, fix)
     elif chosen.beside:
-        log.warning("%s: using the weights under %r, and not %s.", path, chosen.place, some(chosen.beside))
+        warn(
+            "weights_assumed", f"{path}: using the weights under {chosen.place!r}, and not {some(chosen.beside)}.", fix
+        )
     return chosen

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 from torch import nn
 
-from hookrun.common.messages import log
 from hookrun.common.schema import Config
 from hookrun.common.usercode import load_function
 from hookrun.errors import BadInput
 from hookrun.models.building import check_keys, construct, origin
-from hookrun.models.loaded import LoadedModel, comes_from, declared_class_token, declared_logits
+from hookrun.models.caveats import warn
+from hookrun.models.classes import declared_classes
+from hookrun.models.loaded import LoadedModel, comes_from, declared_class_token
 from hookrun.models.preprocessing import Recipe, recipe_keys, set_preprocessing
 
 
@@ -25,12 +26,15 @@ def build(config: Config) -> LoadedModel:
         if _takes_pretrained(factory):
             kwargs.setdefault("pretrained", model.pretrained)
         elif not model.checkpoint:
-            log.warning(
-                "model.pretrained has no effect, since %s takes no `pretrained`: the weights are what it makes.", spec
+            warn(
+                "weights_assumed",
+                f"model.pretrained has no effect, since {spec} takes no `pretrained`: the weights are what it makes.",
+                "Remove model.pretrained.",
             )
-    module = construct(config, spec, lambda: factory(**kwargs))
+    module, classes = construct(config, spec, lambda: factory(**kwargs))
     loaded = LoadedModel(module, spec, origin(model, otherwise="own"), provenance={"source": "custom"})
     _describe(loaded, config)
+    loaded.name_outputs(classes or declared_classes(module))
     return loaded
 
 
@@ -44,9 +48,9 @@ def adopt(config: Config, module: nn.Module) -> LoadedModel:
         from hookrun.models import from_timm
 
         from_timm.describe(loaded, config)
-        loaded.has_logits, loaded.class_count = declared_logits(module), None
     else:
         _describe(loaded, config)
+    loaded.name_outputs(declared_classes(module))
     return loaded
 
 
@@ -56,16 +60,25 @@ def _describe(loaded: LoadedModel, config: Config) -> None:
 
         describe_own(loaded, config)
         return
-    loaded.has_logits, loaded.has_class_token = declared_logits(loaded.module), declared_class_token(loaded.module)
+    if getattr(loaded.module, "pretrained_cfg", None):
+        from hookrun.models import from_timm
+
+        from_timm.describe_head(loaded)
+    loaded.has_class_token = declared_class_token(loaded.module)
     recipe = Recipe().in_grey() if _takes_grey(loaded.module, config) else Recipe()
     set_preprocessing(loaded, config.preprocess, recipe)
     used = loaded.input_spec.transform
-    if isinstance(used, Recipe) and used.size and len(recipe_keys(config.preprocess)) < 4:
+    if (
+        isinstance(used, Recipe)
+        and used.size
+        and not config.preprocess.factory
+        and len(recipe_keys(config.preprocess)) < 4
+    ):
         mean, std = (",".join(f"{value:.4g}" for value in values) for values in (used.mean, used.std))
         loaded.input_spec.notice = (
             f"hookrun does not know how {loaded.name} was trained, and uses ImageNet's usual preprocessing where "
             f"you set none: resize={used.resize}, size={used.size[0]}, mean=[{mean}], std=[{std}], "
-            f"interpolation={used.interpolation}. Change it with preprocess.KEY= or preprocess.factory=."
+            f"interpolation={used.interpolation}."
         )
 
 

@@ -1,13 +1,16 @@
 """Build a transformers model, and read its head, tokenizer and image processor."""
 
-import json
+import dataclasses
+import inspect
 import logging
 import re
 import sys
+import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
 import torch
@@ -19,9 +22,10 @@ from hookrun.common.usercode import blame
 from hookrun.errors import BadInput
 from hookrun.models import downloads
 from hookrun.models.building import check_keys, construct, fetch_weights, origin
-from hookrun.models.checkpoints import Misfit
-from hookrun.models.loaded import InputSpec, LoadedModel, declared_class_token
-from hookrun.models.preprocessing import INTERPOLATIONS, Recipe, as_pair, recipe_keys, set_preprocessing
+from hookrun.models.checkpoints import Misfit, holds
+from hookrun.models.classes import declared_classes
+from hookrun.models.loaded import InputSpec, LoadedModel
+from hookrun.models.preprocessing import set_preprocessing
 from hookrun.tensors.seeding import seeded
 
 try:
@@ -30,7 +34,22 @@ except ModuleNotFoundError as error:
     raise BadInput("model=hf needs the transformers library. In hookrun's folder: pip install '.[hf]'") from error
 
 
-_HAS_LOGITS = re.compile(r"LMHeadModel|For\w*(LM$|Classification|ConditionalGeneration|SemanticSegmentation|CTC)")
+_PREDICTS_TOKENS = re.compile(r"LMHead|DoubleHeads|For\w*(LM$|ConditionalGeneration|CTC)|EncoderDecoderModel")
+_CLASSIFIES = re.compile(r"For\w*(Classification|SemanticSegmentation)")
+
+_WEIGHT_OPTIONS = ("variant", "use_safetensors")  # of `from_pretrained`: they choose among files of weights
+_OTHER_OPTIONS = {  # which a config takes without complaint, and what to do instead
+    "cache_dir": "Set the environment variable HF_HOME.",
+    "token": "Set the environment variable HF_TOKEN, which is not stored with the results.",
+    "proxies": "Set the environment variable HTTPS_PROXY.",
+    "local_files_only": "Set the environment variable HF_HUB_OFFLINE=1.",
+    "trust_remote_code": "Use model.trust_remote_code=true.",
+    "device_map": "Use device=.",
+    **dict.fromkeys(
+        ("force_download", "code_revision", "gguf_file", "quantization_config", "name_or_path"),
+        "Call from_pretrained yourself, in a model.factory.",
+    ),
+}
 
 
 @dataclass
@@ -41,9 +60,12 @@ class Source:
     seconds: float | None  # None: never go online
     revision: str | None = None
     trust_remote_code: bool = False
+    subfolder: str = ""
 
     def load(self, loader: Callable[..., Any], **options: Any) -> Any:
         options |= {"revision": self.revision or "main", "trust_remote_code": self.trust_remote_code}
+        if self.subfolder:
+            options["subfolder"] = self.subfolder
         try:
             return loader(self.name, local_files_only=True, **options)
         except Exception as error:
@@ -61,7 +83,7 @@ class Source:
         except OSError as error:
             raise downloads.Unavailable(f"the download {downloads.describe(error.__cause__ or error)}") from error
         except ValueError:
-            return Source(self.name, None, self.revision, self.trust_remote_code).load(loader, **options)
+            return dataclasses.replace(self, seconds=None).load(loader, **options)
 
 
 def build(config: Config) -> LoadedModel:
@@ -70,38 +92,69 @@ def build(config: Config) -> LoadedModel:
     name, overrides = str(model.name), dict(model.kwargs)
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         name = str(existing_path(name, "model.name"))
-    source = Source(name, downloads.patience(model), overrides.pop("revision", None), model.trust_remote_code)
+    revision, subfolder = overrides.pop("revision", None), str(overrides.pop("subfolder", None) or "")
+    source = Source(name, downloads.patience(model), revision, model.trust_remote_code, subfolder)
+    options = _weight_options(config, overrides)
     with quiet(), blame(f"Loading {name}"):
         settings = _settings(source, overrides)
         architecture = _architecture(settings, source)
-        module, missing = fetch_weights(model, lambda: _pretrained(architecture, settings, source, config.seed))
-        weights = origin(model, pretrained=module is not None)
+        module, missing = fetch_weights(
+            model, lambda: _pretrained(architecture, settings, source, config.seed, options)
+        )
+        weights, classes = origin(model, pretrained=module is not None), None
         if module is None:
-            module = _constructed(config, architecture, settings)
+            module, classes = _constructed(config, architecture, settings)
         loaded = LoadedModel(module, name, weights, missing_weights=missing)
         loaded.provenance = {"source": "hf", "architecture": type(module).__name__}
-        if not Path(name).is_dir() and (cached := downloads.cached_hub_file(name, "config.json", source.revision)):
-            loaded.provenance["revision"] = cached.parent.name
+        file = PurePosixPath(subfolder, "config.json")
+        if not Path(name).is_dir() and (cached := downloads.cached_hub_file(name, str(file), revision)):
+            loaded.provenance["revision"] = cached.parents[len(file.parts) - 1].name
         describe(loaded, config, source)
+        loaded.name_outputs(classes)
     return loaded
 
 
+def _weight_options(config: Config, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Take the options of `from_pretrained` out of `overrides`, and refuse those that would have no effect."""
+    for key in ("dtype", "torch_dtype"):
+        dtype = str(overrides.pop(key, None) or config.precision).removeprefix("torch.")
+        if dtype != config.precision:
+            fix = dtype if dtype in ("float16", "bfloat16", "float32", "float64") else ""
+            raise BadInput(f"model.kwargs.{key} has no effect: precision sets the dtype. Use precision={fix} instead.")
+    for key in overrides.keys() & _OTHER_OPTIONS.keys():
+        raise BadInput(f"model.kwargs.{key} is not passed to from_pretrained. {_OTHER_OPTIONS[key]}")
+    options = {key: overrides.pop(key) for key in _WEIGHT_OPTIONS if key in overrides}
+    if options and (config.model.checkpoint or config.model.pretrained is False):
+        raise BadInput(f"model.kwargs.{next(iter(options))} has no effect, since no published weights are loaded.")
+    return options | {"dtype": torch.float64 if config.precision == "float64" else torch.float32}
+
+
 def _settings(source: Source, overrides: dict[str, Any]) -> Any:
+    if source.subfolder and Path(source.name).is_dir():
+        existing_path(str(Path(source.name, source.subfolder)), "model.kwargs.subfolder")
     try:
-        settings, unused = source.load(transformers.AutoConfig.from_pretrained, return_unused_kwargs=True, **overrides)
+        settings = source.load(transformers.AutoConfig.from_pretrained)
     except downloads.Unavailable as reason:
         raise BadInput(
             f"The config of {source.name} cannot be had: {reason}. model.name must be a model on the Hub, "
             "such as distilbert/distilgpt2, or a folder written by save_pretrained."
             f"{did_you_mean(source.name, downloads.cached_hub_names())}"
         ) from reason
-    for key in overrides.keys() & unused.keys():
-        raise BadInput(
-            f"model.kwargs.{key} is not in the config of {source.name}.{did_you_mean(key, settings.to_dict())}"
-        )
+    if overrides:
+        _check_overrides(settings, overrides, "model.kwargs", source.name)
+        settings = source.load(transformers.AutoConfig.from_pretrained, **overrides)
     if "use_cache" not in overrides and hasattr(settings, "use_cache"):
         settings.use_cache = False
     return settings
+
+
+def _check_overrides(settings: Any, overrides: dict[str, Any], prefix: str, name: str) -> None:
+    """Refuse a key that the config, or a config within it, lacks. transformers would pass over it."""
+    for key, value in overrides.items():
+        if not hasattr(settings, key) and key not in ("attn_implementation", "experts_implementation"):
+            raise BadInput(f"{prefix}.{key} is not in the config of {name}.{did_you_mean(key, settings.to_dict())}")
+        if isinstance(value, dict) and isinstance(inner := getattr(settings, key, None), transformers.PretrainedConfig):
+            _check_overrides(inner, value, f"{prefix}.{key}", name)
 
 
 def _architecture(settings: Any, source: Source) -> Any:
@@ -119,7 +172,7 @@ def _architecture(settings: Any, source: Source) -> Any:
     return getattr(transformers, declared)
 
 
-def _constructed(config: Config, architecture: Any, settings: Any) -> torch.nn.Module:
+def _constructed(config: Config, architecture: Any, settings: Any) -> tuple[torch.nn.Module, list[str] | None]:
     def constructor() -> Any:
         if hasattr(architecture, "from_config"):  # an Auto class, which stands for the model's own code
             return architecture.from_config(
@@ -130,24 +183,27 @@ def _constructed(config: Config, architecture: Any, settings: Any) -> torch.nn.M
     try:
         return construct(config, str(config.model.name), constructor)
     except Misfit as misfit:
-        # transformers renames some tensors when it saves them, and only its own loader knows them back.
+        # transformers' own loader knows the tensors that it renamed on saving, and unties those that differ.
         with suppress(Exception):
             module, report = architecture.from_pretrained(
                 None, config=settings, state_dict=misfit.tensors, dtype=torch.float32, output_loading_info=True
             )
-            if not any(report.values()):
-                return cast(torch.nn.Module, module)
+            state, saved = module.state_dict(), misfit.tensors
+            if not any(report.values()) and all(holds(state[key], saved[key]) for key in state.keys() & saved.keys()):
+                return module, misfit.classes
         raise
 
 
-def _pretrained(architecture: Any, settings: Any, source: Source, seed: int) -> torch.nn.Module:
+def _pretrained(
+    architecture: Any, settings: Any, source: Source, seed: int, options: dict[str, Any]
+) -> torch.nn.Module:
     with seeded(seed):
         module, report = source.load(
             architecture.from_pretrained,
             config=settings,
-            dtype=torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **options,
         )
     random = sorted([*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])])
     if random:
@@ -167,106 +223,65 @@ def describe_own(loaded: LoadedModel, config: Config) -> None:
 
 
 def describe(loaded: LoadedModel, config: Config, source: Source | None) -> None:
-    module: Any = loaded.module
-    architecture, settings = type(module).__name__, module.config
-    is_transformers_own = type(module).__module__.startswith("transformers.")  # others name their heads freely
-    loaded.has_logits = True if _HAS_LOGITS.search(architecture) else False if is_transformers_own else None
-    if loaded.has_logits and ("Classification" in architecture or "Segmentation" in architecture):
-        names = [str(settings.id2label[index]) for index in sorted(settings.id2label)]
-        loaded.class_count = len(names)
-        if loaded.weights == "pretrained" and names[:1] != ["LABEL_0"]:
-            loaded.output_names = names
-    if module.main_input_name == "pixel_values":
-        _describe_vision(loaded, config, source)
-    elif module.main_input_name == "input_ids":
-        _describe_text(loaded, config, source)
+    """Fill in what a transformers model declares about its outputs and its inputs."""
+    from hookrun.models import hf_inputs  # needs transformers, whose absence has been reported by now
+
+    _describe_head(loaded)
+    fetch = partial(_fetch_preprocessor, loaded, source)
+    if loaded.module.main_input_name == "pixel_values":
+        hf_inputs.describe_vision(loaded, config, fetch)
+    elif loaded.module.main_input_name == "input_ids":
+        hf_inputs.describe_text(loaded, config, fetch)
     else:
         loaded.input_spec = InputSpec("arrays")
         set_preprocessing(loaded, config.preprocess, None)
 
 
-def _describe_text(loaded: LoadedModel, config: Config, source: Source | None) -> None:
-    settings: Any = loaded.module.config
-    input_spec = loaded.input_spec = InputSpec("text")
-    set_preprocessing(loaded, config.preprocess, None)
-    if not config.preprocess.factory:
-        input_spec.tokenizer = _companion(source, _load_tokenizer)
-        loaded.provenance["preprocessing"] = {"tokenizer": input_spec.tokenizer and type(input_spec.tokenizer).__name__}
-    limits = [getattr(settings, "max_position_embeddings", None)]
-    if (tokenizer := input_spec.tokenizer) is not None:
-        limits.append(tokenizer.model_max_length if limits[0] else None)  # RoBERTa keeps two positions for itself
-        loaded.has_class_token = tokenizer("a")["input_ids"][0] == tokenizer.cls_token_id
-    input_spec.max_tokens = min((limit for limit in limits if limit and limit > 0), default=None)
-    start = getattr(settings, "decoder_start_token_id", None)
-    if settings.is_encoder_decoder and start is not None and "Classification" not in type(loaded.module).__name__:
-        input_spec.text_constants = {"decoder_input_ids": torch.tensor([start])}
-
-    def synthesize(generator: torch.Generator) -> dict[str, torch.Tensor]:
-        length = int(torch.randint(4, 13, (), generator=generator))
-        ids = torch.randint(settings.get_text_config().vocab_size, (length,), generator=generator)
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **input_spec.text_constants}
-
-    input_spec.synthesize = synthesize
+def _describe_head(loaded: LoadedModel) -> None:
+    module: Any = loaded.module
+    architecture, fields = type(module).__name__, _output_fields(module)
+    loaded.predicts_tokens = bool(_PREDICTS_TOKENS.search(architecture))
+    # A detector that takes text scores the words that it is given, and has no classes of its own.
+    detects = {"logits", "pred_boxes"} <= fields and "input_ids" not in inspect.signature(module.forward).parameters
+    if _CLASSIFIES.search(architecture) or detects:
+        loaded.has_logits, loaded.class_count = True, len(module.config.id2label)
+    elif loaded.predicts_tokens:
+        loaded.has_logits = True
+    elif "logits" in fields:  # a masked autoencoder's are pixels
+        loaded.has_logits = not (architecture.endswith("ForPreTraining") and module.main_input_name != "input_ids")
+    elif fields and not any("logit" in field for field in fields):
+        loaded.has_logits = False
+    if (loaded.class_count or loaded.has_logits is None) and not loaded.missing_weights:
+        loaded.name_outputs(declared_classes(module.config))
 
 
-def _load_tokenizer(name: str, **options: Any) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-    # Without its files, transformers makes a tokenizer with no vocabulary, and says nothing.
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
-        raise OSError("there is no vocabulary")
-    return tokenizer
+def _output_fields(module: torch.nn.Module) -> set[str]:
+    """The fields of the output that transformers annotates `forward` with. Empty for a `forward` written elsewhere."""
+    forward = type(module).forward
+    if not forward.__module__.startswith("transformers."):
+        return set()
+    returned = inspect.signature(forward).return_annotation
+    kinds = [kind for kind in (returned, *typing.get_args(returned)) if dataclasses.is_dataclass(kind)]
+    return {field.name for kind in kinds for field in dataclasses.fields(kind)}
 
 
-def _companion(source: Source | None, loader: Callable[..., Any]) -> Any:
-    """The tokenizer or processor, or None: arrays need neither."""
+def _fetch_preprocessor(loaded: LoadedModel, source: Source | None, loader: Callable[..., Any]) -> Any:
+    """The tokenizer or image processor, or None: arrays need neither."""
+    if source is None:
+        return None
     try:
-        return source.load(loader) if source else None
+        return source.load(loader)
     except BadInput:
         raise
     except (downloads.Unavailable, ValueError, TypeError):
-        return None
-
-
-def _describe_vision(loaded: LoadedModel, config: Config, source: Source | None) -> None:
-    loaded.has_class_token = declared_class_token(loaded.module, default=False)
-    input_spec = loaded.input_spec = InputSpec("pictures")
-    processor = (
-        None if config.preprocess.factory else _companion(source, transformers.AutoImageProcessor.from_pretrained)
-    )
-    side = getattr(loaded.module.config, "image_size", None) or 224
-    set_preprocessing(
-        loaded, config.preprocess, _recipe(processor) if processor else Recipe().cropped_to(as_pair(side))
-    )
-    if processor is None and not config.preprocess.factory:
-        input_spec.notice = (
-            f"{loaded.name} has no image processor, so it gets ImageNet's usual preprocessing where you set none."
+        if not source.subfolder:
+            return None
+    found = _fetch_preprocessor(loaded, dataclasses.replace(source, subfolder=""), loader)
+    if found is not None:
+        loaded.input_spec.notice = (
+            f"{source.subfolder} has no {type(found).__name__}, so that of {source.name} is used."
         )
-    elif processor is not None and not recipe_keys(config.preprocess):
-        input_spec.transform = lambda image: {
-            name: value[0] for name, value in processor(images=image, return_tensors="pt").items()
-        }
-        loaded.provenance["preprocessing"] = json.loads(processor.to_json_string())
-
-
-def _recipe(processor: Any) -> Recipe:
-    """The processor's settings in the terms of the `preprocess` keys, which then override them."""
-    settings = json.loads(processor.to_json_string())
-    scaled = settings.get("size") or {}
-    cropped = (settings.get("crop_size") if settings.get("do_center_crop") else scaled) or {}
-    resize = (scaled["height"], scaled["width"]) if scaled.get("height") else scaled.get("shortest_edge")
-    size = (cropped["height"], cropped["width"]) if cropped.get("height") else None
-    if settings.get("crop_pct") and isinstance(resize, int):  # ConvNeXt and ResNet name the crop, not the scale
-        resize, size = int(resize / settings["crop_pct"]), (resize, resize)
-    mean, std = (settings.get(key) if settings.get("do_normalize") else None for key in ("image_mean", "image_std"))
-    methods = {method.value: name for name, method in INTERPOLATIONS.items()}
-    return Recipe(
-        resize=resize,
-        size=size,
-        mean=tuple(mean) if isinstance(mean, list) else (mean or 0.0,) * 3,
-        std=tuple(std) if isinstance(std, list) else (std or 1.0,) * 3,
-        interpolation=methods.get(settings.get("resample"), "bilinear"),
-        crop_fraction=size[0] / as_pair(resize)[0] if size and resize else 1.0,
-    )
+    return found
 
 
 @contextmanager

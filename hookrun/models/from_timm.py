@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
@@ -13,13 +14,14 @@ from timm.data.transforms_factory import create_transform
 from timm.models import get_pretrained_cfg, list_pretrained
 from torch import nn
 
-from hookrun.common.messages import did_you_mean, log
+from hookrun.common.messages import did_you_mean
 from hookrun.common.schema import Config, ModelConfig
 from hookrun.errors import BadInput
 from hookrun.models import downloads
 from hookrun.models.building import check_keys, construct, fetch_weights, origin
+from hookrun.models.caveats import warn
 from hookrun.models.loaded import InputSpec, LoadedModel, declared_class_token
-from hookrun.models.preprocessing import Recipe, as_pair, recipe_keys, set_preprocessing
+from hookrun.models.preprocessing import Recipe, as_pair, set_preprocessing
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -33,7 +35,7 @@ def build(config: Config) -> LoadedModel:
             f"For a model of your own, type model=custom model.factory={name if ':' in name else name + ':fn'}."
         )
     if ":" in name:
-        source, (file, missing) = _described_elsewhere(model, name)
+        source, (file, missing) = _resolve_repository(model, name)
         overlay: dict[str, Any] = {}
     else:
         source, published = name, _published(name)
@@ -41,17 +43,17 @@ def build(config: Config) -> LoadedModel:
         # timm reads the cached file itself. Only the authors' own .npz files need their special loader.
         overlay = {"file": str(file), "custom_load": file.suffix == ".npz"} if file else {}
     options = {"pretrained": file is not None, "pretrained_cfg_overlay": overlay or None}
-    module = construct(config, name, lambda: timm.create_model(source, **options, **model.kwargs))  # type: ignore[arg-type]
+    module, classes = construct(config, name, lambda: timm.create_model(source, **options, **model.kwargs))  # type: ignore[arg-type]
     weights = origin(model, pretrained=file is not None)
     loaded = LoadedModel(module, name, weights, missing_weights=missing, provenance={"source": "timm"})
     describe(loaded, config)
+    loaded.name_outputs(classes)
     if weights == "pretrained" and loaded.class_count not in (None, _settings(module).get("num_classes")):
         loaded.provenance["random_head"] = True
-        log.warning(
-            "The pretrained %s has no head for %s classes, so its head is RANDOM. "
+        warn(
+            "random_weights",
+            f"The pretrained {name} has no head for {loaded.class_count} classes, so its head is RANDOM.",
             "Load your own with model.checkpoint=.",
-            name,
-            loaded.class_count,
         )
     return loaded
 
@@ -59,19 +61,43 @@ def build(config: Config) -> LoadedModel:
 def describe(loaded: LoadedModel, config: Config) -> None:
     """Fill in what a timm model declares about itself."""
     module, settings = loaded.module, _settings(loaded.module)
-    loaded.class_count = getattr(module, "num_classes", None) or None
-    loaded.has_logits = loaded.class_count is not None
+    describe_head(loaded)
     loaded.has_class_token = declared_class_token(module, default=False)
-    if loaded.weights == "pretrained" and loaded.class_count == settings.get("num_classes"):
-        loaded.output_names = _output_names(settings)
     loaded.input_spec = InputSpec("pictures")
     recipe = _recipe(module, config.model.kwargs, built=loaded.weights != "own")
     set_preprocessing(loaded, config.preprocess, recipe)
     unusual = settings.get("crop_mode") == "border" or (recipe.size and recipe.size[0] != recipe.size[1])
-    if unusual and len(recipe.mean) == 3 and not config.preprocess.factory and not recipe_keys(config.preprocess):
-        own = {key: settings[key] for key in ("mean", "std", "interpolation", "crop_pct", "crop_mode")}
-        own["input_size"] = (3, *as_pair(recipe.size))
+    if unusual and len(recipe.mean) == 3 and not config.preprocess.factory and config.preprocess.resize is None:
+        used = cast(Recipe, loaded.input_spec.transform)  # timm's own geometry, with the user's other keys
+        own: dict[str, Any] = {key: getattr(used, key) for key in ("mean", "std", "interpolation")}
+        own |= {key: settings[key] for key in ("crop_pct", "crop_mode")} | {"input_size": (3, *as_pair(used.size))}
         loaded.input_spec.transform, loaded.provenance["preprocessing"] = create_transform(**own), own
+
+
+def describe_head(loaded: LoadedModel) -> None:
+    """Fill in whether a timm model ends in logits, and the number and names of its classes."""
+    module, settings = loaded.module, _settings(loaded.module)
+    count = getattr(module, "num_classes", None) or None
+    if loaded.provenance["source"] != "timm":  # its owner may have replaced the head, and left `num_classes`
+        head = getattr(module, "get_classifier", nn.Identity)()  # a `features_only` model has none
+        parts = head if isinstance(head, tuple) else [head]
+        widths = [len(weight) for part in parts for weight in part.parameters() if weight.ndim > 1]
+        if widths and widths[-1] != count:
+            return
+        count = count if widths else None
+    is_published_head = count == settings.get("num_classes")
+    if count and is_published_head and _projects_to_embedding(settings):
+        loaded.has_logits = None if loaded.weights == "checkpoint" else False
+        return
+    loaded.has_logits, loaded.class_count = count is not None, count
+    if is_published_head and loaded.weights in ("pretrained", "own"):
+        loaded.name_outputs(_output_names(settings))
+
+
+def _projects_to_embedding(settings: Mapping[str, Any]) -> bool:
+    """timm builds the projection of an image-text model's tower as a head, and calls its width `num_classes`."""
+    is_tower = re.search("clip|siglip|_pe_", f"{settings.get('architecture')}.{settings.get('tag')}")
+    return bool(is_tower) and settings["num_classes"] % 128 == 0 and not settings.get("label_names")
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
@@ -144,8 +170,8 @@ def _fetch(published: Mapping[str, Any], seconds: float) -> Path:
     raise downloads.Unavailable("timm publishes none for it")
 
 
-def _described_elsewhere(model: ModelConfig, name: str) -> tuple[str, tuple[Path | None, str]]:
-    """For `hf-hub:REPO` and `local-dir:FOLDER`: the local name to build from, and what `fetch_weights` gives."""
+def _resolve_repository(model: ModelConfig, name: str) -> tuple[str, tuple[Path | None, str]]:
+    """Resolve `hf-hub:REPO` or `local-dir:FOLDER` to a local name, with the result of `fetch_weights`."""
     scheme, _, place = name.partition(":")
     if scheme.replace("_", "-") != "hf-hub":
         return name, fetch_weights(model, lambda: Path(place))

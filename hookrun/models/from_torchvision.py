@@ -27,7 +27,7 @@ def build(config: Config) -> LoadedModel:
     file, missing = fetch_weights(model, lambda: downloads.url_file(published.url, downloads.patience(model)))
     if "weights_backbone" in inspect.signature(builder).parameters:
         kwargs.setdefault("weights_backbone", None)  # its default downloads ImageNet's, even with weights=None
-    module = construct(config, name, lambda: builder(weights=published if file else None, **kwargs))
+    module, classes = construct(config, name, lambda: builder(weights=published if file else None, **kwargs))
 
     task = builder.__module__.split(".")[2]
     categories = published.meta.get("categories")
@@ -46,6 +46,7 @@ def build(config: Config) -> LoadedModel:
         class_count=kwargs.get("num_classes") or len(categories or ()) or None,
         missing_weights=missing,
     )
+    loaded.name_outputs(classes)
     set_preprocessing(loaded, config.preprocess, recipe)
     return loaded
 

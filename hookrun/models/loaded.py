@@ -14,12 +14,12 @@ MAX_PIXELS = 175_000_000  # of a picture, before and after it is resized
 
 @dataclass
 class InputSpec:
-    """How stored samples become the model's input."""
+    """What kind of input the model takes, and how a stored sample is turned into it."""
 
     takes: Literal["pictures", "text", "arrays", "unknown"] = "unknown"
     transform: Callable[[Any], Any] | None = None  # a Pillow image in; a tensor, or keyword arguments, out
     transform_is_users: bool = False  # it then gets text and arrays too, and may be random or not thread-safe
-    notice: str = ""  # to be said if `transform` is used
+    notice: str = ""  # what was assumed about `transform` or `tokenizer`; a warning if the data needs them
     tokenizer: Any = None
     max_tokens: int | None = None
     text_constants: dict[str, Tensor] = field(default_factory=dict)  # keyword arguments that go with every text
@@ -28,18 +28,26 @@ class InputSpec:
 
 @dataclass
 class LoadedModel:
+    """A module, with the facts that its library, config or checkpoint gives about it."""
+
     module: nn.Module
     name: str
     weights: str  # `pretrained`, `random`, `checkpoint` or `own`
     has_logits: bool | None = None  # None where the source does not say; the dry runs then decide
     has_class_token: bool | None = None
-    output_names: list[str] | None = None
+    output_names: list[str] | None = None  # the name of each class, by its index in the logits
+    predicts_tokens: bool = False  # its classes are a vocabulary
     picture: Callable[[Tensor], Tensor] | None = None  # turns one preprocessed image back into (3, H, W) in 0..1
     provenance: dict[str, Any] = field(default_factory=dict)  # source, preprocessing, hashes of the user's files
     input_spec: InputSpec = field(default_factory=InputSpec)
     class_count: int | None = None
     missing_weights: str = ""  # why `pretrained=auto` got none; whether the run may go on depends on the data
     caveats: list[Finding] = field(default_factory=list)  # warnings that bear on every value, for the report
+
+    def name_outputs(self, names: list[str] | None) -> None:
+        """Take `names` for the classes, unless the model is known to have none, or another number of them."""
+        if names and self.has_logits is not False and self.class_count in (None, len(names)):
+            self.output_names = names
 
 
 def declared_class_token(module: nn.Module, default: bool | None = None) -> bool | None:
@@ -54,14 +62,6 @@ def declared_class_token(module: nn.Module, default: bool | None = None) -> bool
     if any(name == "class_token" or "embeddings." in name for name in names):  # torchvision, transformers
         return True
     return None if names else default  # CaiT and its kin add theirs only in the last blocks
-
-
-def declared_logits(module: nn.Module) -> bool | None:
-    """Whether a timm model, whose head its owner may have changed, ends in one. None for any other module."""
-    if not getattr(module, "pretrained_cfg", None):
-        return None
-    head = getattr(module, "get_classifier", nn.Identity)()  # a `features_only` model has none
-    return not all(isinstance(part, nn.Identity) for part in (head if isinstance(head, tuple) else [head]))
 
 
 def comes_from(module: nn.Module, library: str) -> bool:

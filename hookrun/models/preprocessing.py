@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hookrun.common.messages import log
 from hookrun.common.schema import PreprocessConfig
 from hookrun.common.usercode import blame, load_function
 from hookrun.errors import BadInput
+from hookrun.models.caveats import warn
 from hookrun.models.loaded import MAX_PIXELS, LoadedModel
 
 Pair = tuple[int, int]  # height, width
@@ -34,15 +34,24 @@ class Recipe:
     crop_fraction: float = 0.875  # how `resize` follows a `size` that the user chose
 
     def __call__(self, image: Image.Image) -> Tensor:
-        mode = "L" if len(self.mean) == 1 else "RGB"
-        image = self._crop(self._scale(image if image.mode == mode else image.convert(mode)))
+        """`image` may be grey with float levels from 0 to 1, which are then kept."""
+        is_float, mode = image.mode == "F", "L" if len(self.mean) == 1 else "RGB"
+        image = self.fit(image if is_float or image.mode == mode else image.convert(mode))
         # NumPy, in place: torch would start a thread team in each worker. The arithmetic is torchvision's.
         pixels = np.empty((len(self.mean), image.height, image.width), np.float32)
-        for plane, band, mean, std in zip(pixels, image.split(), self.mean, self.std, strict=True):
-            np.divide(np.asarray(band), np.float32(255), out=plane)
+        bands = [image] * len(pixels) if is_float else image.split()
+        for plane, band, mean, std in zip(pixels, bands, self.mean, self.std, strict=True):
+            if is_float:
+                np.clip(np.asarray(band), 0, 1, out=plane)  # bicubic scaling overshoots
+            else:
+                np.divide(np.asarray(band), np.float32(255), out=plane)
             plane -= np.float32(mean)
             plane /= np.float32(std)
         return torch.from_numpy(pixels)
+
+    def fit(self, image: Image.Image) -> Image.Image:
+        """Scale and crop, without normalising."""
+        return self._crop(self._scale(image))
 
     def _scale(self, image: Image.Image) -> Image.Image:
         if self.resize is None:
@@ -65,8 +74,10 @@ class Recipe:
 
     def to_picture(self, pixels: Tensor) -> Tensor:
         """Undo the normalisation: (3, H, W) in 0..1."""
+        if len(pixels) != len(self.mean) or _has_bands_last(pixels):  # an array, which this recipe did not make
+            return stretch(pixels)
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
-        return (pixels.detach().float().cpu() * std + mean).clamp(0, 1).expand(3, -1, -1)
+        return (pixels.detach().float().cpu().nan_to_num() * std + mean).clamp(0, 1).expand(3, -1, -1)
 
     def in_grey(self) -> "Recipe":
         return replace(self, mean=(float(np.mean(self.mean)),), std=(float(np.mean(self.std)),))
@@ -103,7 +114,10 @@ def recipe_keys(keys: PreprocessConfig) -> list[str]:
 
 
 def set_preprocessing(loaded: LoadedModel, keys: PreprocessConfig, own: Recipe | None) -> None:
-    """Give `loaded` the user's transform, or else its `own` recipe (None if it takes no pictures) as overridden."""
+    """Set the model's transform: `preprocess.factory`, or else its `own` recipe with the user's `keys` applied.
+
+    `own` is None for a model that takes no pictures.
+    """
     changed = recipe_keys(keys)
     if changed and keys.factory:
         raise BadInput(f"preprocess.factory replaces all preprocessing, so {changed[0]} has no effect. Remove one.")
@@ -137,18 +151,24 @@ def _use_factory(loaded: LoadedModel, spec: str) -> None:
         loaded.input_spec.takes, loaded.input_spec.tokenizer = "text", made
         return
     loaded.input_spec.transform, loaded.input_spec.transform_is_users = made, True
-    loaded.input_spec.tokenizer, loaded.input_spec.notice, loaded.picture = None, "", _stretch
+    loaded.input_spec.tokenizer, loaded.input_spec.notice, loaded.picture = None, "", stretch
 
 
 def as_pair(sides: Any) -> Pair:
     return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
 
 
-def _stretch(pixels: Tensor) -> Tensor:
-    """The best guess at a picture whose normalisation is not known."""
-    pixels = pixels.detach().float().cpu()
-    pixels = pixels if len(pixels) == 3 else pixels.mean(0).expand(3, -1, -1)
+def stretch(pixels: Tensor) -> Tensor:
+    """A (3, H, W) preview of an input whose normalisation is not known: its first three bands, or else grey."""
+    pixels = pixels.detach().float().cpu().nan_to_num(0, 0, 0)
+    pixels = pixels.movedim(-1, 0) if _has_bands_last(pixels) else pixels
+    pixels = pixels[:3] if len(pixels) >= 3 else pixels.mean(0).expand(3, -1, -1)
     return (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp_min(1e-12)
+
+
+def _has_bands_last(pixels: Tensor) -> bool:
+    first, second, last = pixels.shape
+    return first > 4 and (last <= 4 or last < first == second)
 
 
 def _margin(side: int, kept: int) -> int:
@@ -162,5 +182,6 @@ def _per_channel(value: Any, key: str, channels: int) -> tuple[float, ...]:
         raise BadInput(f"preprocess.{key}={value} must be one number, or one for each of the {channels} channel(s).")
     if max(values) > 2:
         scaled = ",".join(f"{each / 255:.4g}" for each in values)
-        log.warning("preprocess.%s applies to pixels from 0 to 1. If yours is for 0 to 255, type [%s].", key, scaled)
+        detail = f"preprocess.{key} applies to pixels from 0 to 1."
+        warn("preprocessing_assumed", detail, f"If yours is for 0 to 255, type [{scaled}].")
     return tuple(map(float, values * (channels // len(values))))

@@ -122,16 +122,16 @@ def test_a_random_dataset_is_seeded_by_sample_and_disturbs_nothing():
 
 def test_a_factory_gets_its_kwargs_and_an_item_that_raises_is_blamed(tmp_path):
     (tmp_path / "own_rows.py").write_text(
-        "import torch\nclass SampleTensor:\n    def __init__(self, count):\n        self.count = count\n"
+        "import torch\nclass Rows:\n    def __init__(self, count):\n        self.count = count\n"
         "    def __len__(self):\n        return self.count\n"
         "    def __getitem__(self, index):\n        return torch.ones(2) * (1 / index)\n"
     )
-    samples = opened(factory=f"{tmp_path}/own_rows.py:SampleTensor", kwargs={"count": 3})
+    samples = opened(factory=f"{tmp_path}/own_rows.py:Rows", kwargs={"count": 3})
     assert samples.load(2).args[0].tolist() == [0.5, 0.5]
     with pytest.raises(UnreadableSample, match=r"ZeroDivisionError.*own_rows\.py:8"):
         samples.load(0)
     with pytest.raises(BadInput, match="missing 1 required positional argument: 'count'"):
-        opened(factory=f"{tmp_path}/own_rows.py:SampleTensor")
+        opened(factory=f"{tmp_path}/own_rows.py:Rows")
 
 
 def test_a_torchvision_dataset_by_name_and_split(tmp_path):

@@ -7,12 +7,13 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from intake import build, loaded, noise, opened, save_pictures
+from intake import build, causes, loaded, noise, opened, save_pictures
 from PIL import Image
 from torchvision.datasets import ImageFolder
+from torchvision.transforms.functional import resize
 
 from hookrun.data import load_samples
-from hookrun.data.pictures import decode
+from hookrun.data.pictures import decode, to_rgb
 from hookrun.errors import BadInput, UnreadableSample
 
 COLOUR = noise().quantize(16).convert("RGB")
@@ -42,7 +43,7 @@ def encoded(image, format, **options):
     ],
 )
 def test_every_mode_reads_like_the_clean_picture(stored, format, options, clean):
-    assert np.array_equal(decode(encoded(stored, format, **options)), clean.convert("RGB"))
+    assert np.array_equal(to_rgb(decode(encoded(stored, format, **options))), clean.convert("RGB"))
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
@@ -118,7 +119,7 @@ def test_the_fingerprint_follows_content_and_not_place(tmp_path):
 def test_a_custom_model_is_told_of_its_preprocessing_only_for_pictures(caplog):
     opened(supplied=torch.zeros(2, 3))
     assert not caplog.text
-    assert len(opened()) == 8
+    assert (len(opened()), causes(opened())) == (8, ["preprocessing_assumed"])
     assert "resize=256, size=224" in caplog.text
 
 
@@ -138,3 +139,58 @@ def test_mistakes_name_their_fix(tmp_path):
     ]:
         with pytest.raises(BadInput, match=message):
             opened(**keys)
+
+
+PLAIN = {"resize": 16, "size": 16, "mean": 0, "std": 1}
+LEVELS = np.random.default_rng(0).integers(0, 4096, (16, 16)).astype("uint16")
+
+
+def test_16_bit_levels_reach_the_model(tmp_path):
+    Image.fromarray(LEVELS).save(tmp_path / "scan.png")
+    samples = opened(path=tmp_path, preprocess=PLAIN)
+    want = torch.tensor(LEVELS / 65535, dtype=torch.float32).expand(3, -1, -1)
+    torch.testing.assert_close(samples.load(0).args[0], want, rtol=1e-6, atol=0)
+    assert causes(samples) == causes(samples.load(0)) == []
+    smaller = opened(path=tmp_path, preprocess=PLAIN | {"resize": 8, "size": 8}).load(0)
+    torch.testing.assert_close(smaller.args[0], resize(want, 8), rtol=1e-5, atol=0)
+    assert causes(opened(path=tmp_path).load(0)) == ["preprocessing_assumed"]  # nearly black on ImageNet's scale
+    assert causes(opened(path=tmp_path, preprocess={"factory": "torchvision.transforms:ToTensor"}).load(0)) == [
+        "lossy_picture"
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("uint8", 255), ("uint16", 65535), ("float32", 1)])
+def test_a_tiff_in_which_zero_is_white(tmp_path, dtype, white):
+    stored = (LEVELS / 4095 * white).astype(dtype)
+    tag = struct.pack("<HHI", 262, 3, 1)
+    (tmp_path / "a.tif").write_bytes(encoded(Image.fromarray(stored), "TIFF").read().replace(tag + b"\1", tag + b"\0"))
+    for data in ({"path": tmp_path}, {"supplied": [Image.open(io.BytesIO((tmp_path / "a.tif").read_bytes()))]}):
+        got = opened(preprocess=PLAIN, **data).load(0).args[0]
+        np.testing.assert_allclose(got[0], 1 - stored / white, atol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+@pytest.mark.parametrize("ink", [0, 255])
+def test_ink_on_a_transparent_ground_stays_visible(tmp_path, mode, ink):
+    alpha = (LEVELS // 16).astype("uint8")
+    picture = Image.new(mode, (16, 16), (ink,) * len(mode))
+    picture.putalpha(Image.fromarray(alpha))
+    picture.save(tmp_path / "ink.png")
+    sample = opened(path=tmp_path, preprocess=PLAIN).load(0)
+    np.testing.assert_allclose(sample.args[0][0], alpha / 255 if ink else 1 - alpha / 255, atol=1e-6)
+    assert causes(sample) == ["lossy_picture"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_only_the_pictures_that_lose_something_get_a_caveat(tmp_path, workers):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    COLOUR.convert("RGBA").save(tmp_path / "a_opaque.png")
+    Image.merge("RGBA", (*COLOUR.split(), GREY)).save(tmp_path / "b_alpha.png")
+    COLOUR.save(tmp_path / "c_stack.tif", save_all=True, append_images=[noise()])
+    deep = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)) + chunk(b"IDAT", zlib.compress(bytes(7)))
+    (tmp_path / "d_deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + deep + chunk(b"IEND", b""))
+    COLOUR.save(tmp_path / "e_plain.jpg")
+    samples = load_samples(opened(path=tmp_path, preprocess=PLAIN), range(5), workers, 4)
+    assert [causes(sample) for sample in samples] == [[], *[["lossy_picture"]] * 3, []]

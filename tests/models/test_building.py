@@ -33,11 +33,11 @@ def same_weights(one, other):
 )
 def test_random_weights_are_those_straight_after_the_seed(source, keys, construct):
     before = torch.get_rng_state()
-    subject = build(source, seed=5, pretrained=False, **keys)
+    built = build(source, seed=5, pretrained=False, **keys)
     assert torch.equal(torch.get_rng_state(), before)
     torch.manual_seed(5)
-    assert same_weights(subject.module, construct())
-    assert json.loads(json.dumps(subject.provenance))["source"] == source
+    assert same_weights(built.module, construct())
+    assert json.loads(json.dumps(built.provenance))["source"] == source
 
 
 @pytest.mark.parametrize(
@@ -55,8 +55,8 @@ def test_random_weights_are_those_straight_after_the_seed(source, keys, construc
 def test_each_preset_builds(preset, has_class_token):
     keys = yaml.safe_load((resources.files("hookrun.configs") / "model" / f"{preset}.yaml").read_text())
     with torch.device("cpu" if "name" not in keys or preset == "swin_tiny" else "meta"):
-        subject = build_model(Config(model=ModelConfig(**keys, pretrained=False)))
-    assert (subject.weights, subject.has_logits, subject.has_class_token) == ("random", True, has_class_token)
+        built = build_model(Config(model=ModelConfig(**keys, pretrained=False)))
+    assert (built.weights, built.has_logits, built.has_class_token) == ("random", True, has_class_token)
 
 
 @pytest.mark.parametrize("kwargs", [{"num_classes": 0}, {"features_only": True}])
@@ -68,8 +68,8 @@ def test_a_timm_model_without_a_head_has_no_logits(kwargs):
 def test_a_module_from_python_is_taken_as_its_owner_changed_it():
     module = timm.create_model("test_vit", num_classes=0, img_size=64)
     module.head = torch.nn.Linear(module.num_features, 3)
-    subject = build_model(Config(), module)
-    assert (subject.has_logits, subject.provenance["preprocessing"]["size"]) == (True, (64, 64))
+    built = build_model(Config(), module)
+    assert (built.has_logits, built.provenance["preprocessing"]["size"]) == (True, (64, 64))
 
 
 @pytest.mark.parametrize(
@@ -129,8 +129,26 @@ from hookrun.data import open_samples
 from hookrun.models import build_model
 from hookrun.config import runs_from_keys
 config = runs_from_keys({"model": "custom", "model.factory": "torch.nn:Identity"}).config
-subject = build_model(config)
-open_samples(config, subject).load(0), open_samples(config, subject, torch.zeros(2, 3)).load(0)
+built = build_model(config)
+open_samples(config, built).load(0), open_samples(config, built, torch.zeros(2, 3)).load(0)
 assert not {"timm", "torchvision", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "has_logits"),
+    [
+        ("vit_base_patch32_clip_224.openai", {}, False),
+        ("convnext_base.clip_laion2b", {}, False),
+        ("vit_pe_core_tiny_patch16_384.fb", {}, False),
+        ("vit_base_patch16_siglip_224.webli", {}, False),
+        ("vit_base_patch32_clip_224.openai", {"num_classes": 7}, True),
+        ("vit_base_patch32_clip_224.openai_ft_in1k", {}, True),
+    ],
+)
+def test_a_tower_s_projection_is_not_logits(name, kwargs, has_logits):
+    with torch.device("meta"):
+        built = build("timm", name, pretrained=False, kwargs=kwargs)
+    assert built.has_logits is build_model(Config(), built.module).has_logits is has_logits
+    assert (built.class_count is not None) is has_logits

@@ -2,6 +2,7 @@ import argparse
 
 import pytest
 import torch
+from intake import build, causes
 from safetensors.torch import save_file, save_model
 from torch import nn
 
@@ -90,3 +91,20 @@ def test_files_that_hold_no_weights(tmp_path):
             load_checkpoint(net(), str(tmp_path / name))
     with pytest.raises(BadInput, match=r"Did you mean whole\.safetensors"):
         load_checkpoint(net(), str(tmp_path / "whole.safetensor"))
+
+
+@pytest.mark.parametrize("tie", [lambda weight: weight, lambda weight: nn.Parameter(weight.data.T)])
+def test_untied_weights_are_not_loaded_over_each_other(tmp_path, tie):
+    untied, tied = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    tied[1].weight = tie(tied[0].weight)
+    with pytest.raises(BadInput, match=r"ties 0\.weight, 1\.weight"):
+        load(tmp_path, untied.state_dict(), tied)
+    untied[1].weight = tie(untied[0].weight)
+    torch.testing.assert_close(load(tmp_path, untied.state_dict(), tied), untied.state_dict(), rtol=0, atol=0)
+
+
+def test_a_choice_among_sets_of_weights_is_a_caveat(tmp_path):
+    state = build("lstm").module.state_dict()
+    for content, want in [({"model": state}, []), ({"model": state, "ema": state}, ["weights_assumed"])]:
+        torch.save(content, tmp_path / f"{len(content)}.pt")
+        assert causes(build("lstm", checkpoint=str(tmp_path / f"{len(content)}.pt"))) == want

@@ -9,7 +9,7 @@ import timm
 import torch
 import torchvision
 from huggingface_hub import constants
-from intake import build, opened, save_pictures
+from intake import build, causes, opened, save_pictures
 from safetensors.torch import save
 
 from hookrun.errors import BadInput
@@ -67,10 +67,11 @@ def test_timm_weights_are_fetched_once_and_then_cost_no_request(hub, caplog):
     hub.files[WEIGHTS] = save(state)
     build("timm", NAME)
     hub.asked.clear()
-    subject = build("timm", NAME)
-    assert (subject.weights, subject.output_names[1], hub.asked) == ("pretrained", "goldfish", [])
-    torch.testing.assert_close(subject.module.state_dict(), state)
-    assert build("timm", NAME, kwargs={"num_classes": 5}).output_names is None
+    built = build("timm", NAME)
+    assert (built.weights, built.output_names[1], hub.asked) == ("pretrained", "goldfish", [])
+    torch.testing.assert_close(built.module.state_dict(), state)
+    reheaded = build("timm", NAME, kwargs={"num_classes": 5})
+    assert (reheaded.output_names, causes(reheaded), causes(built)) == (None, ["random_weights"], [])
     assert "head is RANDOM" in caplog.text
 
 
@@ -81,9 +82,9 @@ def test_torchvision_weights_are_fetched_once(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(torchvision.models.SqueezeNet1_1_Weights.DEFAULT.value, "url", f"{hub.url}/squeezenet.pth")
     build("torchvision", "squeezenet1_1")
     hub.asked.clear()
-    subject = build("torchvision", "squeezenet1_1")
-    assert (subject.weights, subject.output_names[1], hub.asked) == ("pretrained", "goldfish", [])
-    torch.testing.assert_close(subject.module.state_dict(), state)
+    built = build("torchvision", "squeezenet1_1")
+    assert (built.weights, built.output_names[1], hub.asked) == ("pretrained", "goldfish", [])
+    torch.testing.assert_close(built.module.state_dict(), state)
 
 
 def test_hf_fetches_only_what_the_cache_lacks(hub, tmp_path):
@@ -95,8 +96,8 @@ def test_hf_fetches_only_what_the_cache_lacks(hub, tmp_path):
     assert not any("safetensors" in path for path in hub.asked)
     assert build("hf", "lab/vit").weights == "pretrained"
     hub.asked.clear()
-    subject = build("hf", "lab/vit")
-    assert (subject.provenance["revision"], subject.input_spec.notice, hub.asked) == ("c" * 40, "", [])
+    built = build("hf", "lab/vit")
+    assert (built.provenance["revision"], built.input_spec.notice, hub.asked) == ("c" * 40, "", [])
 
 
 @pytest.mark.parametrize(("silent", "reason"), [(False, "HTTP 404"), (True, "did not answer")])
@@ -104,14 +105,14 @@ def test_without_weights_only_the_packaged_data_runs(hub, tmp_path, monkeypatch,
     hub.silent = silent
     if silent:
         monkeypatch.setattr(downloads, "patience", lambda _: 0.2)
-    subject = build("timm", NAME)
-    assert subject.provenance["weights"] == "random"
-    assert reason in subject.provenance["missing_weights"]
-    opened(subject)
+    built = build("timm", NAME)
+    assert built.provenance["weights"] == "random"
+    assert reason in built.provenance["missing_weights"]
+    assert causes(opened(built)) == ["random_weights"]
     assert "RANDOM WEIGHTS" in caplog.text
     for own in ({"path": save_pictures(tmp_path / "own", "a.png")}, {"supplied": torch.zeros(1, 3, 8, 8)}):
         with pytest.raises(BadInput, match=r"model\.pretrained=false"):
-            opened(subject, **own)
+            opened(built, **own)
     with pytest.raises(BadInput, match=reason):
         build("timm", NAME, pretrained=True)
     assert len(hub.asked) == (1 if silent else 2)  # a silent server is waited for once
@@ -119,5 +120,5 @@ def test_without_weights_only_the_packaged_data_runs(hub, tmp_path, monkeypatch,
 
 def test_a_checkpoint_takes_the_place_of_the_download(hub, tmp_path):
     torch.save(timm.create_model(NAME).state_dict(), tmp_path / "own.pth")
-    subject = build("timm", NAME, checkpoint=str(tmp_path / "own.pth"))
-    assert (subject.weights, subject.output_names, hub.asked) == ("checkpoint", None, [])
+    built = build("timm", NAME, checkpoint=str(tmp_path / "own.pth"))
+    assert (built.weights, built.output_names, hub.asked) == ("checkpoint", None, [])

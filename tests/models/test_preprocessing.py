@@ -37,9 +37,9 @@ def test_a_timm_model_gets_the_pixels_of_timm(changes):
 @pytest.mark.parametrize("name", ["squeezenet1_1", "lraspp_mobilenet_v3_large", "ssdlite320_mobilenet_v3_large"])
 def test_a_torchvision_model_gets_its_published_pixels_and_downloads_nothing(name, monkeypatch):
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: pytest.fail("a download"))
-    subject = build("torchvision", name, pretrained=False)
-    assert same_pixels(subject.input_spec.transform, torchvision.models.get_model_weights(name).DEFAULT.transforms())
-    assert subject.has_logits == ("ssd" not in name)
+    built = build("torchvision", name, pretrained=False)
+    assert same_pixels(built.input_spec.transform, torchvision.models.get_model_weights(name).DEFAULT.transforms())
+    assert built.has_logits == ("ssd" not in name)
 
 
 @pytest.mark.parametrize(
@@ -81,16 +81,16 @@ def test_a_model_of_one_channel_gets_grey_pictures():
 
 
 def test_the_crop_follows_a_size_given_to_the_constructor():
-    subject = build("timm", "test_vit", pretrained=False, kwargs={"img_size": 64, "in_chans": 1})
-    pixels = subject.input_spec.transform(PICTURES[0])
+    built = build("timm", "test_vit", pretrained=False, kwargs={"img_size": 64, "in_chans": 1})
+    pixels = built.input_spec.transform(PICTURES[0])
     assert pixels.shape == (1, 64, 64)
-    assert subject.module(pixels[None]).shape == (1, 1000)
+    assert built.module(pixels[None]).shape == (1, 1000)
 
 
 @pytest.mark.parametrize("spec", ["torchvision.transforms:ToTensor", "torchvision.transforms.functional:to_tensor"])
 def test_a_factory_makes_the_transform_or_is_it(spec):
-    subject = build_model(Config(preprocess=PreprocessConfig(factory=spec)), torch.nn.Identity())
-    assert same_pixels(subject.input_spec.transform, transforms.ToTensor())
+    built = build_model(Config(preprocess=PreprocessConfig(factory=spec)), torch.nn.Identity())
+    assert same_pixels(built.input_spec.transform, transforms.ToTensor())
 
 
 def test_the_picture_is_the_input_without_its_normalisation():
@@ -106,3 +106,18 @@ def test_a_sliver_is_refused_before_it_is_scaled_to_gigabytes():
 def test_a_mean_for_bytes_gets_a_warning_with_the_right_one(caplog):
     Recipe().overridden(PreprocessConfig(mean=[127.5, 51, 255]))
     assert "[0.5,0.2,1]" in caplog.text
+
+
+def test_a_key_keeps_timm_s_own_way_to_crop():
+    module = timm.create_model("test_resnet", pretrained_cfg_overlay={"crop_mode": "border"})
+    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(module) | {"std": (1.0,) * 3})
+    assert same_pixels(build_model(Config(preprocess=PreprocessConfig(std=1)), module).input_spec.transform, theirs)
+
+
+@pytest.mark.parametrize("bands_last", [False, True])
+@pytest.mark.parametrize("bands", [1, 2, 4, 13])
+def test_any_bands_have_a_preview(bands, bands_last):
+    ramp = torch.linspace(0, 1, 256).view(16, 16)
+    pixels = (40 * ramp - 7).expand(bands, -1, -1)
+    picture = build_model(Config(), torch.nn.Identity()).picture(pixels.movedim(0, -1) if bands_last else pixels)
+    torch.testing.assert_close(picture, ramp.expand(3, -1, -1))
