@@ -67,7 +67,7 @@ def _open_source(dataset: Any, file: str, name: str) -> Any:
         return dataset.file.get(name)
     home, path = Path(dataset.file.filename).parent, Path(file)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(home)).split(os.pathsep)
-    folders = [*filter(None, prefixes), home, ".", Path(dataset.file.filename).resolve().parent]
+    folders = [*map(Path, filter(None, prefixes)), home, Path(), Path(dataset.file.filename).resolve().parent]
     places = [Path(folder, path.name if path.is_absolute() else path) for folder in folders]
     found = next(filter(h5py.is_hdf5, [path, *places] if path.is_absolute() else places), None)
     return None if found is None else h5py.File(found, "r").get(name)

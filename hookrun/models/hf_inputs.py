@@ -135,6 +135,7 @@ def _recipe(processor: Any, settings: dict[str, Any]) -> Recipe:
         size=size,
         mean=tuple(mean) if isinstance(mean, list) else (mean or 0.0,) * 3,
         std=tuple(std) if isinstance(std, list) else (std or 1.0,) * 3,
-        interpolation=methods.get(settings.get("resample"), "bilinear"),
+        interpolation=methods.get(settings.get("resample", -1), "bilinear"),
         crop_fraction=size[0] / as_pair(resize)[0] if size and resize else 1.0,
+        rounds_down=True,
     )

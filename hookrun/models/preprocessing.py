@@ -32,6 +32,7 @@ class Recipe:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
     crop_fraction: float = 0.875  # how `resize` follows a `size` that the user chose
+    rounds_down: bool = False  # an odd margin, as transformers does
 
     def __call__(self, image: Image.Image) -> Tensor:
         """`image` may be grey with float levels from 0 to 1, which are then kept."""
@@ -69,8 +70,12 @@ class Recipe:
         if self.size is None:
             return image
         height, width = self.size
-        left, top = _margin(image.width, width), _margin(image.height, height)
+        left, top = self._margin(image.width, width), self._margin(image.height, height)
         return image.crop((left, top, left + width, top + height))
+
+    def _margin(self, side: int, kept: int) -> int:
+        """torchvision rounds half to even when it crops, and down when it pads."""
+        return int((side - kept) / 2) if self.rounds_down or side < kept else round((side - kept) / 2)
 
     def to_picture(self, pixels: Tensor) -> Tensor:
         """Undo the normalisation: (3, H, W) in 0..1."""
@@ -129,7 +134,7 @@ def set_preprocessing(loaded: LoadedModel, keys: PreprocessConfig, own: Recipe |
         loaded.input_spec.transform, loaded.picture = recipe, recipe.to_picture
         loaded.input_spec.synthesize = lambda generator: torch.randn(shape, generator=generator)
         loaded.provenance["preprocessing"] = {
-            key: value for key, value in asdict(recipe).items() if key != "crop_fraction"
+            key: value for key, value in asdict(recipe).items() if key not in ("crop_fraction", "rounds_down")
         }
     if keys.factory:
         _use_factory(loaded, keys.factory)
@@ -169,11 +174,6 @@ def stretch(pixels: Tensor) -> Tensor:
 def _has_bands_last(pixels: Tensor) -> bool:
     first, second, last = pixels.shape
     return first > 4 and (last <= 4 or last < first == second)
-
-
-def _margin(side: int, kept: int) -> int:
-    """torchvision's rounding: half to even when it crops, down when it pads."""
-    return round((side - kept) / 2) if side >= kept else -((kept - side) // 2)
 
 
 def _per_channel(value: Any, key: str, channels: int) -> tuple[float, ...]:

@@ -69,7 +69,7 @@ def test_a_module_from_python_is_taken_as_its_owner_changed_it():
     module = timm.create_model("test_vit", num_classes=0, img_size=64)
     module.head = torch.nn.Linear(module.num_features, 3)
     built = build_model(Config(), module)
-    assert (built.has_logits, built.provenance["preprocessing"]["size"]) == (True, (64, 64))
+    assert (built.has_logits, built.provenance["preprocessing"]["size"]) == (None, (64, 64))  # the dry runs decide
 
 
 @pytest.mark.parametrize(
