@@ -114,6 +114,7 @@ class ModelConfig:
     factory: str | None = key(None, checks.function, "file.py:fn, which returns the model", Trait.FUNCTION)
     kwargs: dict[str, Any] = key({}, checks.mapping, "passed to the constructor")
     checkpoint: str | None = key(None, checks.path, "weights to load", Trait.PATH | Trait.MOVABLE)
+    checkpoint_key: str | None = key(None, checks.text, "which of its sets of weights, such as ema", Trait.NAME)
     pretrained: bool | str = key("auto", either(_AUTO, flag), "auto, true, false")
     trust_remote_code: bool = key(False, flag, "false; true runs the code that an hf model ships")
 

@@ -1,9 +1,13 @@
 """The runs that a command asks for (the product of its sweeps, in Hydra's order), and `--cfg` and `--info` on them."""
 
+import glob
 import logging
 import math
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from fnmatch import fnmatch
 from itertools import islice, product
 from operator import attrgetter
 from typing import Any
@@ -15,7 +19,7 @@ from hookrun.common.messages import log
 from hookrun.common.schema import Config, Run
 from hookrun.config.composer import Composer, as_setting
 from hookrun.config.hydra_private import hydra_globals, show_info
-from hookrun.config.keys import JOB_WIDE, LISTS, NAME_LISTS
+from hookrun.config.keys import JOB_WIDE, LISTS, NAME_LISTS, PATHS
 from hookrun.config.overrides import MAX_RUNS, Argument, Setting, parse_argument
 from hookrun.config.sources import PRIMARY
 from hookrun.config.yamlfiles import dump_yaml
@@ -104,12 +108,14 @@ class Grid:
             raise BadInput(f"In the run with {' '.join(swept)}: {error}") from None
 
     def _expand_group_glob(self, argument: Argument) -> Argument:
-        """A glob over a group's options, as a plain sweep."""
+        """A glob over files, or over a group's options, as a plain sweep."""
         if argument.glob is None or argument.key in LAYER_KEYS:
             return argument
+        if argument.key in PATHS:
+            return _expand_file_glob(argument)
         options = self._composer.options(argument.key)
         if not options:
-            raise BadInput(f"{argument.text}: glob() works on layers and on config groups only. List the values.")
+            raise BadInput(f"{argument.text}: glob() works on layers, files and config groups only. List the values.")
         if not (names := argument.glob.filter(options)):
             raise BadInput(f"{argument.text} matches none of: {', '.join(options)}.")
         return Argument(argument.key, argument.prefix, argument.text, tuple(map(argument.setting, names)))
@@ -147,6 +153,18 @@ def _swept_argument(key: str, values: Any) -> Argument:
     if not settings:
         raise BadInput(f"sweep has no values for {key}, so there is nothing to run.")
     return Argument(str(key), "", f"sweep[{key!r}]", settings, declared_sweep=True)
+
+
+def _expand_file_glob(argument: Argument) -> Argument:
+    """In natural order: `epoch2.pt` comes before `epoch10.pt`."""
+    assert argument.glob is not None
+    patterns, unwanted = map(os.path.expanduser, argument.glob.include), argument.glob.exclude
+    found = {path for pattern in patterns for path in islice(glob.iglob(pattern, recursive=True), MAX_RUNS + 1)}
+    kept = [path for path in found if not any(fnmatch(path, f"*{os.sep}{no}") or fnmatch(path, no) for no in unwanted)]
+    if not kept:
+        raise BadInput(f"{argument.text} matches no file, from {os.getcwd()}.")
+    kept.sort(key=lambda path: (re.sub("[0-9]+", lambda digits: digits[0].zfill(30), path), path))
+    return Argument(argument.key, argument.prefix, argument.text, tuple(map(argument.setting, kept)))
 
 
 def _first_settings(arguments: Sequence[Argument]) -> list[Setting]:

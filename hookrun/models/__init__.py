@@ -4,6 +4,7 @@ from torch import nn
 
 from hookrun.common.schema import Config
 from hookrun.common.usercode import load_builder, source_digest
+from hookrun.errors import BadInput
 from hookrun.models import custom
 from hookrun.models.caveats import collect_caveats
 from hookrun.models.loaded import LoadedModel
@@ -14,6 +15,8 @@ __all__ = ["build_model"]
 
 def build_model(config: Config, module: nn.Module | None = None) -> LoadedModel:
     """The configured model, or the user's own `module` as it is. The global random state is left alone."""
+    if config.model.checkpoint_key and not config.model.checkpoint:
+        raise BadInput("model.checkpoint_key chooses among the weights in a file. Name it with model.checkpoint=.")
     # Builders seed again just before they construct. This covers what imports and transforms draw.
     with seeded(config.seed), collect_caveats() as caveats:
         if module is not None:

@@ -38,7 +38,8 @@ def construct(config: Config, name: str, constructor: Callable[[], object]) -> t
         module = constructor()
     if not isinstance(module, nn.Module):
         raise BadInput(f"{name} returned {type(module).__name__}. It must return the model, a torch.nn.Module.")
-    return module, load_checkpoint(module, config.model.checkpoint) if config.model.checkpoint else None
+    file, key = config.model.checkpoint, config.model.checkpoint_key
+    return module, load_checkpoint(module, file, key) if file else None
 
 
 def fetch_weights(model: ModelConfig, fetch: Callable[[], Fetched]) -> tuple[Fetched | None, str]:
