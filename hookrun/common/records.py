@@ -114,6 +114,34 @@ class RunRecord:
         return key.kind in self.kinds and (not key.layer or key.layer in self.layers.values())
 
 
+class RunIndex:
+    """Finds the runs that want a key without asking each, since a sweep has thousands of both."""
+
+    def __init__(self, runs: Iterable[RunRecord]) -> None:
+        self._runs = list(runs)
+        self._by_tag: dict[str, list[RunRecord]] = {}
+        self._by_layer: dict[str, list[RunRecord]] = {}
+        for run in self._runs:
+            for tag in set(run.variant.split()):
+                self._by_tag.setdefault(tag, []).append(run)
+            for layer in set(run.layers.values()):
+                self._by_layer.setdefault(layer, []).append(run)
+
+    def wanting(self, key: Key) -> list[RunRecord]:
+        narrowed = [self._runs, *(self._by_tag.get(tag, []) for tag in key.variant.split())]
+        if key.layer:
+            narrowed.append(self._by_layer.get(key.layer, []))
+        return [run for run in min(narrowed, key=len) if run.wants(key)]
+
+    def share_out(self, keys: Iterable[Key]) -> dict[int, list[Key]]:
+        """The keys that each run wants, in their order, by the run's index."""
+        shares: dict[int, list[Key]] = {run.index: [] for run in self._runs}
+        for key in keys:
+            for run in self.wanting(key):
+                shares[run.index].append(key)
+        return shares
+
+
 @dataclass
 class PassRecord:
     """What is known of a pass before it starts."""

@@ -19,8 +19,8 @@ _COPY_BYTES = 8 << 20
 _PAUSES = (0.01, 0.05, 0.2, 1.0)  # seconds
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(value, indent=indent, default=_plain)
+def to_json(value: Any) -> str:
+    return json.dumps(value, default=_plain)
 
 
 def _plain(value: Any) -> Any:

@@ -13,7 +13,7 @@ from hookrun.common.causes import Tally
 from hookrun.common.records import SEQUENCE_AXES, Findings, Key
 from hookrun.store.segments import TEXT, Block, Segment, add_findings
 from hookrun.store.work import PassFolder
-from hookrun.store.writer import is_compressed
+from hookrun.store.writer import compression_rule
 
 _MASK = Key("", 0, "mask", "samples")
 _PADDING_BYTES = 16 << 20
@@ -86,6 +86,7 @@ class ArrayLayout:
 class PassLayout:
     def __init__(self, folder: PassFolder) -> None:
         self.folder, self.record = folder, folder.load_record()
+        self._is_compressed = compression_rule(self.record)
         self.arrays: dict[Key, ArrayLayout] = {}
         self.findings: Findings = {}
         add_findings(self.findings, self.record.findings)
@@ -114,7 +115,7 @@ class PassLayout:
                 block.shape,
                 block.axes,
                 block.attrs,
-                is_compressed(self.record, key),
+                self._is_compressed(key),
             )
         array = self.arrays[key]
         array.widen(block, indices)

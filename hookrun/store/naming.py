@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
-from hookrun.common.records import Key, RunRecord, value_kind
+from hookrun.common.records import Findings, Key, RunIndex, RunRecord, value_kind
 from hookrun.common.schema import TENSORS
 from hookrun.common.verdicts import ReportRow, count_calls, report_rows, site_name
 from hookrun.store.layout import ArrayLayout, PassLayout
@@ -23,14 +23,12 @@ class Part(NamedTuple):
 class RunView:
     """One run's share of a pass."""
 
-    def __init__(self, layout: PassLayout, run: RunRecord) -> None:
-        self._layout, self._run = layout, run
-        self._stored = [key for key in layout.arrays if run.wants(key)]
-        self._findings = {key: list(found) for key, found in layout.findings.items() if not key.variant}
-        self._findings = {key: found for key, found in self._findings.items() if run.wants(key)}
-        for key, found in layout.findings.items():
-            if key.variant and run.wants(key):
-                self._findings.setdefault(key._replace(variant=""), []).extend(found)
+    def __init__(self, layout: PassLayout, run: RunRecord, stored: list[Key], explained: list[Key]) -> None:
+        """`stored` and `explained` are the keys that the run wants, of the layout's arrays and of its findings."""
+        self._layout, self._run, self._stored = layout, run, stored
+        self._findings: Findings = {}
+        for key in sorted(explained, key=lambda key: bool(key.variant)):
+            self._findings.setdefault(key._replace(variant=""), []).extend(layout.findings[key])
 
     def report(self) -> list[ReportRow]:
         tallies = {key._replace(variant=""): self._layout.arrays[key].tally for key in self._stored}
@@ -63,6 +61,12 @@ class RunView:
             members["fired"] = Part(first, "fired")
             partial = {name: key for name, key in partial.items() if arrays[key].presence != arrays[first].presence}
         return members | {f"{name}_fired": Part(key, "fired") for name, key in partial.items()}
+
+
+def run_views(layout: PassLayout) -> list[tuple[RunRecord, RunView]]:
+    index = RunIndex(layout.record.runs)
+    stored, explained = index.share_out(layout.arrays), index.share_out(layout.findings)
+    return [(run, RunView(layout, run, stored[run.index], explained[run.index])) for run in layout.record.runs]
 
 
 def by_site(keys: Iterable[Key]) -> dict[tuple[str, str, int], list[Key]]:

@@ -13,7 +13,7 @@ from hookrun.common.records import Key, RunRecord, storable
 from hookrun.common.verdicts import ReportRow
 from hookrun.store.disk import prove_room, to_json
 from hookrun.store.layout import PassLayout, stretches
-from hookrun.store.naming import Part, RunView, name_axes
+from hookrun.store.naming import Part, RunView, name_axes, run_views
 from hookrun.store.segments import DIGEST, GZIP_LEVEL, as_rows, pack
 from hookrun.store.source import FORMAT, FORMAT_VERSION
 
@@ -21,12 +21,14 @@ Offsets = dict[str, tuple[int | None, int | None]]  # by `str(Part)`: of its val
 Tree = dict[str, Any]  # a group to be: datasets and further trees, by name
 
 _STRING = h5py.string_dtype()
+_SCALES_OF_AXIS = h5py.vlen_dtype(h5py.ref_dtype)
+_USER_OF_SCALE = np.dtype([("dataset", h5py.ref_dtype), ("dimension", np.uint32)], align=True)
 _ROWS_AT_ONCE = 4096
 _HOLDER = "unlinked"
 
 
 def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
-    views = [[(run, RunView(layout, run)) for run in layout.record.runs] for layout in layouts]
+    views = [run_views(layout) for layout in layouts]
     report = sorted((row for runs in views for _, view in runs for row in view.report()), key=lambda row: row.run)
     used = sum(map(_written_bytes, layouts)) + sum(2048 + 4 * len(row.detail + row.fix) for row in report) + (1 << 18)
     raw = sum(a.rows * a.row_bytes for layout in layouts for a in layout.arrays.values() if not a.compressed)
@@ -40,6 +42,7 @@ def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
             offsets.append(datasets.offsets())
             runs |= {run.index: (run, datasets.tree(run, view)) for run, view in pass_views}
         maker.link(file, {"report": _report(maker, report), "runs": {str(i): runs[i][1] for i in sorted(runs)}})
+        maker.attach_scales()
         del file[_HOLDER]
         for index, (run, _) in runs.items():
             file[f"runs/{index}"].attrs["overrides"] = _strings(run.overrides)
@@ -55,7 +58,7 @@ def _written_bytes(layout: PassLayout) -> int:
     """A generous estimate of what h5py writes for a pass."""
     record = layout.record
     arrays = sum(array.written_bytes + 8 * sum(array.shape) + 4096 for array in layout.arrays.values())
-    runs = sum(4096 + 2 * len(run.config + to_json(run.provenance, 1)) for run in record.runs)
+    runs = sum(4096 + 2 * len(run.config + to_json(run.provenance)) for run in record.runs)
     names = [*(record.class_names or ()), *(record.output_names or ()), *map(str, layout.unreadable.values())]
     return arrays + runs + 8 * layout.rows + sum(64 + 4 * len(name) for name in names)
 
@@ -69,6 +72,11 @@ class _Maker:
     def __init__(self, file: Any) -> None:
         self._holder, self._numbers = file.create_group(_HOLDER), count()
         self._groups: dict[Any, Any] = {}
+        self._attached: dict[int, tuple[Any, list[tuple[Any, int]]]] = {}  # each scale, with its datasets and axes
+        self._set_aside = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        self._set_aside.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        self._set_aside.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        self._set_aside.set_obj_track_times(False)
 
     def _create(self, shape: tuple[int, ...], dtype: Any, **options: Any) -> Any:
         return self._holder.create_dataset(str(next(self._numbers)), shape, dtype, track_times=False, **options)
@@ -82,18 +90,27 @@ class _Maker:
         return scale
 
     def dataset(self, scales: dict[str, Any], dtype: Any, **options: Any) -> Any:
-        shape = tuple(map(len, scales.values()))
-        dataset = self._create(shape, dtype, **options)
-        for axis, (name, scale) in zip(dataset.dims, scales.items(), strict=True):
-            axis.attach_scale(scale)
-            axis.label = storable(name)
-        return dataset
+        return self._with_axes(self._create(tuple(map(len, scales.values())), dtype, **options), scales)
 
     def allocated(self, scales: dict[str, Any], dtype: Any) -> Any:
-        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-        return self.dataset(scales, dtype, dcpl=properties)
+        """A dataset whose space is set aside. Most are, so it takes h5py's quicker, low-level way."""
+        name, space = b"%d" % next(self._numbers), h5py.h5s.create_simple(tuple(map(len, scales.values())))
+        made = h5py.h5d.create(self._holder.id, name, h5py.h5t.py_create(dtype, logical=True), space, self._set_aside)
+        return self._with_axes(h5py.Dataset(made), scales)
+
+    def _with_axes(self, dataset: Any, scales: dict[str, Any]) -> Any:
+        references = np.empty(len(scales), _SCALES_OF_AXIS)
+        for axis, (name, scale) in enumerate(scales.items()):
+            references[axis] = np.array([scale.ref], h5py.ref_dtype)
+            self._attached.setdefault(id(scale), (scale, []))[1].append((dataset.ref, axis))
+            h5py.h5ds.set_label(dataset.id, axis, storable(name).encode())
+        _set_attribute(dataset, "DIMENSION_LIST", references)
+        return dataset
+
+    def attach_scales(self) -> None:
+        """Give each scale its list of datasets. HDF5's own call writes the whole list anew for each one added."""
+        for scale, users in self._attached.values():
+            _set_attribute(scale, "REFERENCE_LIST", np.array(users, _USER_OF_SCALE))
 
     def text(self, value: str) -> Any:
         return self._create((), _STRING, data=storable(value))
@@ -112,6 +129,12 @@ class _Maker:
             else:
                 self._groups[signature] = group.create_group(storable(name), track_order=True)
                 self.link(self._groups[signature], member)
+
+
+def _set_attribute(node: Any, name: str, values: Any) -> None:
+    """Quicker than `attrs`, which is ready to replace one."""
+    kind, space = h5py.h5t.py_create(values.dtype, logical=True), h5py.h5s.create_simple(values.shape)
+    h5py.h5a.create(node.id, name.encode(), kind, space).write(values)
 
 
 def _signature(tree: Tree) -> tuple[Any, ...]:
@@ -215,7 +238,7 @@ class _PassDatasets:
         return {str(p): (raw_offset(d), raw_offset(self._checksums.get(p))) for p, d in self._datasets.items()}
 
     def tree(self, run: RunRecord, view: RunView) -> Tree:
-        provenance = to_json({**run.provenance, "samples_digest": self._samples_digest}, indent=1)
+        provenance = to_json({**run.provenance, "samples_digest": self._samples_digest})
         tree: Tree = {"config": self._maker.text(run.config), "provenance": self._maker.text(provenance)}
         tree |= self._sample | {"samples": {}, "layers": {}}
         checksums: Tree = {}

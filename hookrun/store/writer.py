@@ -8,7 +8,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from hookrun.common.records import Chunk, Key, PassRecord
+from hookrun.common.records import Chunk, Key, PassRecord, RunIndex
 from hookrun.store.segments import OpenSegment
 
 COMMIT_SECONDS = 2.0  # about the most work that a kill loses
@@ -23,16 +23,17 @@ def segment_bytes(record: PassRecord) -> int:
     return min(max(record.samples * sum(record.row_bytes.values()) // 20, 4 << 20), 256 << 20)
 
 
-def is_compressed(record: PassRecord, key: Key) -> bool:
-    large = key.group in ("layers", "attributions")
-    return large and any(run.compression == "gzip" and run.wants(key) for run in record.runs)
+def compression_rule(record: PassRecord) -> Callable[[Key], bool]:
+    """A function that says whether an array of the pass is compressed."""
+    asking = RunIndex(run for run in record.runs if run.compression == "gzip")
+    return cache(lambda key: key.group in ("layers", "attributions") and bool(asking.wanting(key)))
 
 
 class Writer:
     """Takes functions that give chunks. However the `with` block ends, the chunks handed over are kept."""
 
     def __init__(self, folder: Path, record: PassRecord, progress: Callable[[int], object]) -> None:
-        self._open_segment = partial(OpenSegment, folder, cache(partial(is_compressed, record)))
+        self._open_segment = partial(OpenSegment, folder, compression_rule(record))
         self._segment_bytes = segment_bytes(record)
         self._progress = progress
         # SimpleQueue, unlike Queue, stays sound when Ctrl-C lands inside it.

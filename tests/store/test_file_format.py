@@ -10,7 +10,7 @@ import pytest
 from store_helpers import ACTIVATION, GRADIENT, chunk, pass_record, run_record, sample_key, write_file
 
 from hookrun.common.causes import Finding
-from hookrun.common.records import Chunk, Column, Key
+from hookrun.common.records import Chunk, Column, Key, RunRecord
 
 
 def report(file):
@@ -204,3 +204,27 @@ def test_a_file_with_more_metadata_than_hdf5_caches_opens_whole(tmp_path):
         file.visititems(lambda _, item: None if isinstance(item, h5py.Group) else item[()] is None or None)
         assert set(file) == {"report", "runs"}
         assert np.array_equal(file["runs/0/layers/conv/gradient"], -values)
+
+
+def test_the_overhead_of_a_layer_does_not_grow_with_their_number(tmp_path):
+    sizes = []
+    for count in (40, 320):
+        layers = {f"l{number}": f"l{number}" for number in range(count)}
+        columns = {Key(layer, 0, "activation"): np.ones(2, np.float32) for layer in layers}
+        path = write_file(
+            tmp_path / f"{count}.h5", pass_record(2, [run_record(layers=layers)]), [chunk([0, 1], columns)]
+        )
+        sizes.append(path.stat().st_size / count)
+    assert sizes[1] < sizes[0]
+    with h5py.File(path) as file:
+        assert h5py.h5ds.is_attached(file["runs/0/layers/l319/activation"].id, file["runs/0/sample"].id, 0)
+
+
+def test_no_run_is_asked_about_the_columns_of_another(tmp_path, monkeypatch):
+    asked, wants = [], RunRecord.wants
+    monkeypatch.setattr(RunRecord, "wants", lambda run, key: asked.append(key) or wants(run, key))
+    runs = [run_record(index, variant=f"form v{index}") for index in range(50)]
+    columns = {Key("", 0, "target", "samples", run.variant): np.full(2, run.index) for run in runs}
+    with h5py.File(write_file(tmp_path / "a.h5", pass_record(2, runs), [chunk([0, 1], columns)])) as file:
+        assert [file[f"runs/{index}/samples/target"][0] for index in range(50)] == list(range(50))
+    assert len(asked) < 5 * len(runs)
