@@ -41,6 +41,10 @@ def test_a_bad_sweep_is_refused(record, sweep, message):
         record(nn.Linear(2, 2), torch.ones(1, 2), sweep=sweep)
 
 
+def test_a_key_that_is_swept_over_one_value_has_its_column(record):
+    assert record(nn.Linear(2, 2), torch.ones(1, 2), sweep={"seed": [7]}).to_pandas()["seed"].tolist() == [7]
+
+
 def test_cells_have_no_padding_and_a_column_that_a_run_lacks_is_nan(tmp_path):
     runs = [run_record(n, overrides=(f"+x={x}", "seed=1"), variant=f"v{n}") for n, x in enumerate((0.5, 2))]
     columns = {

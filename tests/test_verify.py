@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 
 import h5py
 import numpy as np
@@ -152,3 +153,18 @@ def test_a_label_given_to_a_sample_that_had_none(hookrun_cli, tmp_path):
     (tmp_path / "labels.json").write_text("[1, 0, null, 1]")
     outcome = hookrun_cli("verify", "a.h5", "--trust")
     assert (outcome.status, "The data differs" in outcome.out + outcome.err) == (1, True)
+
+
+def test_a_sweep_is_composed_once_and_its_targets_are_compared(hookrun_cli, monkeypatch):
+    from hookrun.config import composer
+
+    words = ["model=lstm", "layers=head", "dataset.limit=2", "target=0,1,predicted", "output=a.h5"]
+    assert hookrun_cli("-m", *words).status == 0
+    with h5py.File("a.h5", "r+") as file:
+        file["runs/1/samples/target"][1] += 0.5
+        file["runs/1/checksums/samples/target"][1] = zlib.crc32(file["runs/1/samples/target"][1].tobytes())
+    loaders, make = [], composer.config_loader
+    monkeypatch.setattr(composer, "config_loader", lambda *given: loaders.append(given) or make(*given))
+    status, out, _ = hookrun_cli("verify", "a.h5")
+    assert (status, out.count("DIFFERS")) == (1, 1) and "runs/1/samples/target is off" in out
+    assert len(loaders) <= 2

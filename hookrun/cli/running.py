@@ -6,17 +6,15 @@ import shlex
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
-from functools import partial
 from typing import TextIO
 
 from hookrun.common.messages import count, printable, printable_lines, wrap
 from hookrun.common.schema import Run
-from hookrun.config import run_from_yaml
 from hookrun.config.composer import Composer
 from hookrun.config.grid import Grid, config_text, print_info
 from hookrun.config.launching import launch_job
 from hookrun.config.sources import find_root_config
-from hookrun.config.stored import refuse_foreign_code
+from hookrun.config.stored import StoredConfigs, refuse_foreign_code
 from hookrun.errors import SkippedUnderStrict
 from hookrun.runner.machine import tune_process
 
@@ -69,7 +67,7 @@ def verify(arguments: Namespace) -> int:
     """`hookrun verify`: recompute rows of a file, and print the differences."""
     from hookrun.store import open_results
 
-    compose = partial(run_from_yaml, overrides=arguments.overrides, trust=arguments.trust)
+    compose = StoredConfigs(arguments.overrides, trust=arguments.trust).run
 
     def runnable(stored: str) -> Run:
         run = compose(stored)

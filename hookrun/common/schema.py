@@ -251,6 +251,16 @@ class Run:
     swept: tuple[str, ...] = ()  # the keys that its sweep is over
 
 
+def as_values(section: Any) -> Any:
+    """What `dataclasses.asdict` gives, without its deep copies, which are slow in a sweep of thousands."""
+    if isinstance(section, str | int | float | None):
+        return section
+    if isinstance(section, list):
+        return [as_values(item) for item in section]
+    entries = vars(section) if is_dataclass(section) else section
+    return {name: as_values(value) for name, value in entries.items()} if isinstance(entries, dict) else section
+
+
 def _declarations(keys: Any, prefix: str = "") -> Iterator[tuple[str, Declaration]]:
     for member in fields(keys):
         yield prefix + member.name, member.metadata["key"]

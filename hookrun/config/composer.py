@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from numbers import Integral, Real
 from pathlib import Path
@@ -16,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hookrun.common.messages import did_you_mean, log
-from hookrun.common.schema import Run
+from hookrun.common.schema import KEYS, Run, as_values
 from hookrun.config import keys
 from hookrun.config.hydra_private import group_exists, hydra_globals
 from hookrun.config.keys import Values, validate
@@ -37,6 +36,7 @@ class Composer:
         self._resolver_cache = OmegaConf.create()  # holds what ${now:} resolved to, the same for all runs
         self._default_output: str | None = None
         self._unread: set[str] = set()
+        self._groups: dict[str, bool] = {}
 
     @cached_property
     def _loader(self) -> ConfigLoader:
@@ -47,7 +47,10 @@ class Composer:
         return self._loader.get_group_options(group)
 
     def is_group(self, key: str) -> bool:
-        return "." not in key and (key in keys.GROUPS or group_exists(self._loader, key.partition("@")[0]))
+        if key not in self._groups:  # Hydra looks on the disk
+            name = key.partition("@")[0]
+            self._groups[key] = "." not in key and (key in keys.GROUPS or group_exists(self._loader, name))
+        return self._groups[key]
 
     def hydra_node(self, settings: Sequence[Setting]) -> DictConfig:
         """Hydra's own part of the config."""
@@ -68,21 +71,22 @@ class Composer:
         spare = self._user_variables(values, settings, f"{base}{values}", composed)
         values = {key: value for key, value in self._resolve(values, composed).items() if key not in spare}
         config = validate(values)
-        portable = {key: value for key, value in asdict(config).items() if key not in keys.NOT_STORED}
+        portable = {key: value for key, value in as_values(config).items() if key not in keys.NOT_STORED}
         config.output = config.output or self._output(settings, sweeping)
         return Run(index, tuple(setting.text for setting in settings), config, dump_yaml(portable), swept)
 
-    def _is_for_hydra(self, setting: Setting) -> bool:
+    def is_for_hydra(self, setting: Setting) -> bool:
+        """Whether it chooses a config of a group, or sets a key of Hydra's own."""
         is_choice = self.is_group(setting.key) and not isinstance(setting.value, dict)
         return is_choice or setting.key.startswith(("hydra.", "hydra/"))
 
     def hydra_arguments(self, settings: Sequence[Setting]) -> tuple[ConfigLoader, tuple[str, ...]]:
         """A loader, and the overrides that it takes: the choices of groups, and Hydra's own keys."""
-        chosen = [setting.key for setting in settings if self._is_for_hydra(setting)]
+        chosen = [setting.key for setting in settings if self.is_for_hydra(setting)]
         return config_loader(self._root, self._folders, chosen), self._hydra_overrides(settings)
 
     def _hydra_overrides(self, settings: Sequence[Setting]) -> tuple[str, ...]:
-        return tuple(_in_hydras_grammar(setting) for setting in settings if self._is_for_hydra(setting))
+        return tuple(_in_hydras_grammar(setting) for setting in settings if self.is_for_hydra(setting))
 
     def _compose(self, settings: Sequence[Setting]) -> tuple[DictConfig, Values]:
         """Hydra's config for the chosen groups, and its job keys as plain values."""
@@ -123,7 +127,7 @@ class Composer:
         """The composed values with the other settings applied, before interpolation."""
         values: Values = keys.map_text(self._compose(settings)[1], str)
         for setting in settings:
-            if self._is_for_hydra(setting):
+            if self.is_for_hydra(setting):
                 continue
             if setting.prefix == "~":
                 if not keys.remove(values, setting.key):
@@ -136,7 +140,7 @@ class Composer:
 
     def _user_variables(self, values: Values, settings: Sequence[Setting], text: str, composed: DictConfig) -> set[str]:
         """The user's own variables: the keys that an interpolation reads, or that were added with +."""
-        unknown = values.keys() - keys.defaults().keys()
+        unknown = values.keys() - KEYS.keys()
         if not unknown:
             return set()
         read = set(re.findall(r"\$\{\s*(?:oc\.select:)?\.*([\w-]+)", text))

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, is_dataclass, replace
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hookrun.common.messages import count, log
 from hookrun.common.records import NO_LABEL, Identity, PassRecord, storable
-from hookrun.common.schema import NOT_IN_FINGERPRINT, Run
+from hookrun.common.schema import NOT_IN_FINGERPRINT, Run, as_values
 from hookrun.data import Samples
 from hookrun.errors import BadInput
 from hookrun.runner.plan import Pass, Plan
@@ -31,7 +31,7 @@ _DIGESTS = {
 def config_fingerprint(run: Run) -> Fingerprint:
     """What is known of a run before its model is built."""
     flat: dict[str, Any] = {}
-    for key, value in asdict(run.config).items():
+    for key, value in as_values(run.config).items():
         is_section = is_dataclass(getattr(run.config, key))
         flat |= {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}
     return {"config": json.loads(to_json({key: value for key, value in flat.items() if key not in NOT_IN_FINGERPRINT}))}
@@ -61,9 +61,8 @@ def fingerprints(plan: Plan) -> list[Fingerprint]:
 def stamped_record(planned: Pass, command: str) -> PassRecord:
     """With each run's fingerprint in its provenance, by which a finished file is recognised."""
     known, record = pass_fingerprints(planned), planned.record
-    runs = [
-        replace(run, provenance=run.provenance | {"command": command, "job": known[run.index]}) for run in record.runs
-    ]
+    stamp = {"command": command, "swept": list(planned.runs[0].swept)}
+    runs = [replace(run, provenance=run.provenance | stamp | {"job": known[run.index]}) for run in record.runs]
     return replace(record, runs=runs)
 
 
@@ -75,7 +74,7 @@ def fingerprints_differ(
         return f"it has {count(len(old), 'run')}, and this job has {len(new)}"
     for index, (was, now) in enumerate(zip(old, new, strict=True)):
         where = f" in run {index}" if len(new) > 1 else ""
-        for key, value in now["config"].items():
+        for key, value in now["config"].items() if to_json(was["config"]) != to_json(now["config"]) else ():
             if key not in ignoring and to_json(before := was["config"].get(key, value)) != to_json(value):
                 return f"{key} was {_shown(key, before)} and is now {_shown(key, value)}{where}"
         for key, clause in _DIGESTS.items():

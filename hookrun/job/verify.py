@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from hookrun.common.causes import causes_in
 from hookrun.common.messages import some
-from hookrun.common.records import Key, RunRecord
+from hookrun.common.records import Key, RunIndex, RunRecord
 from hookrun.common.schema import Run
 from hookrun.common.verdicts import site_name
 from hookrun.errors import BadInput
@@ -82,13 +83,12 @@ class _Comparison:
     """One pass, built again, beside the runs that it made."""
 
     def __init__(self, planned: Pass, results: Results) -> None:
-        by_index = {stored.index: stored for stored in results.runs}
         self._pass, self._config = planned, planned.setup.config
-        self._runs = [(record, by_index[record.index]) for record in planned.record.runs]
-        self._stored = self._runs[0][1]
+        self._runs = {record.index: results.runs[record.index] for record in planned.record.runs}
+        self._index, self._stored = RunIndex(planned.record.runs), results.runs[planned.runs[0].index]
         self._chancy = {
             (stored.index, row.layer, row.kind)
-            for _, stored in self._runs
+            for stored in self._runs.values()
             for row in stored.rows
             if any(cause.unrepeatable for cause in causes_in(row.cause))
         }
@@ -118,19 +118,23 @@ class _Comparison:
     def _recompute(self, row_of: dict[int, int]) -> Iterator[str]:
         """`row_of` gives the file's row for each position in the dataset that is to be compared."""
         errors: dict[str, list[tuple[int, float, float, float]]] = {}
+        counterparts = cache(self._counterparts)
         with closing(chunks(self._pass, list(row_of))) as computed, progress_bar("Verifying", len(row_of)) as bar:
             for chunk in (fetch() for fetch in computed):
+                rows = [row_of[index] for index in chunk.indices]
                 for key, column in chunk.columns.items():
-                    for label, array in self._counterparts(key):
-                        for index, ours in zip(chunk.indices, column.values, strict=True):
-                            gap = (np.inf, 1.0) if array is None else _gap(ours, array[row_of[index]])
-                            errors.setdefault(label, []).append((row_of[index], *gap, self._tolerance(key)))
+                    limit = self._tolerance(key)
+                    for label, array in counterparts(key, column.values.dtype.kind == "f"):
+                        gaps = [(np.inf, 1.0)] * len(rows) if array is None else _gaps(column.values, array, rows)
+                        errors.setdefault(label, []).extend(
+                            (row, *gap, limit) for row, gap in zip(rows, gaps, strict=True)
+                        )
                 self.rows += len(chunk.indices)
                 bar.update(len(chunk.indices))
         self._pass.setup.release()
         for label, gaps in errors.items():
-            # A row that is nearly zero is judged by the size of the others, and a metric by 1.
-            floor = 1.0 if "metrics/" in label else 0.1 * max(norm for _, _, norm, _ in gaps)
+            # A row that is nearly zero is judged by the size of the others, and a metric or a target by 1.
+            floor = 1.0 if label.split("/")[2] in ("metrics", "samples") else 0.1 * max(norm for _, _, norm, _ in gaps)
             off = {
                 row: gap / max(norm, floor, 1e-300) for row, gap, norm, limit in gaps if gap > limit * max(norm, floor)
             }
@@ -142,19 +146,26 @@ class _Comparison:
                 )
                 yield f"{label} {size}, in row {some(off, 3)}."
 
-    def _counterparts(self, key: Key) -> Iterator[tuple[str, Array | None]]:
-        """Where each run keeps this array. None where it should, and does not."""
-        if key.group not in ("layers", "attributions", "metrics"):
-            return
-        for record, stored in self._runs:
-            for site in self._sites(key, record, stored) if record.wants(key) else ():
-                if (stored.index, site, key.kind) not in self._chancy:
-                    name = f"{site}/{key.name}" if site else key.name
-                    try:
-                        array = stored[site][key.name] if key.group == "layers" else getattr(stored, key.group)[name]
-                    except NotStored:
-                        array = None
-                    yield f"runs/{stored.index}/{key.group}/{name}", array
+    def _counterparts(self, key: Key, is_float: bool) -> list[tuple[str, Array | None]]:
+        """Where the runs keep this array, once for those that share it. None where one should, and does not."""
+        batching = self._pass.diagnosis.batching
+        is_result = key.group == "samples" and is_float and not (batching.random or batching.coupled)
+        if key.group not in ("layers", "attributions", "metrics") and not is_result:
+            return []
+        found: dict[int | None, tuple[str, Array | None]] = {}
+        for record in self._index.wanting(key):
+            stored = self._runs[record.index]
+            for site in self._sites(key, record, stored):
+                name = f"{site}/{key.name}" if site else key.name
+                try:
+                    array = stored[site][key.name] if key.group == "layers" else getattr(stored, key.group)[name]
+                except NotStored:
+                    array = None
+                is_newer = is_result and array is None  # a column that the file's hookrun did not store
+                if not is_newer and (stored.index, site, key.kind) not in self._chancy:
+                    label = f"runs/{stored.index}/{key.group}/{name}"
+                    found.setdefault(None if array is None else array.address, (label, array))
+        return list(found.values())
 
     def _sites(self, key: Key, record: RunRecord, stored: RunResults) -> list[str]:
         names = [name for name, layer in record.layers.items() if layer == key.layer]
@@ -162,7 +173,7 @@ class _Comparison:
 
     def _tolerance(self, key: Key) -> float:
         """In float32, rounding flips a few ReLUs, which moves a gradient far more than an activation."""
-        forward = key.kind in ("activation", "input", "attention", "rollout")
+        forward = key.group == "samples" or key.kind in ("activation", "input", "attention", "rollout")
         by_precision = {"float64": (1e-6, 1e-6), "float32": (1e-3, 3e-2)}.get(self._config.precision, (5e-2, 0.3))
         stored = 2e-3 if "float16" in key.variant else 1e-6
         return 0.05 if key.group == "metrics" else max(by_precision[not forward], stored)
@@ -183,6 +194,18 @@ class _Comparison:
         return (
             "the file was edited along with its checksums, or a key was overridden, or the model is not deterministic"
         )
+
+
+def _gaps(ours: NDArray[Any], array: Array, rows: list[int]) -> Iterator[tuple[float, float]]:
+    """`_gap` for each row. Those of one number, of which a sweep has thousands, are taken together."""
+    if ours.ndim > 1 or array.ndim > 1:
+        return (_gap(values, array[row]) for values, row in zip(ours, rows, strict=True))
+    first = min(rows)
+    pair = np.array([ours, array[first : max(rows) + 1][np.subtract(rows, first)]], np.float64)
+    finite = np.isfinite(pair)
+    pair[~finite] = 0
+    gaps = np.where(finite[0] == finite[1], np.abs(pair[0] - pair[1]), np.inf)
+    return zip(gaps.tolist(), np.abs(pair).max(0).tolist(), strict=True)
 
 
 def _gap(ours: NDArray[Any], stored: NDArray[Any]) -> tuple[float, float]:
