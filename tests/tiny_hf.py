@@ -57,3 +57,32 @@ def _save(folder: Path, architecture, config, companion) -> Path:
         architecture(config).save_pretrained(folder)
     companion.save_pretrained(folder)
     return folder
+
+
+def save_wav2vec2(folder):
+    """With a group norm over time, which padding would change."""
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 12}
+    front = {"conv_dim": (6, 6), "conv_stride": (5, 4), "conv_kernel": (10, 4), "num_conv_pos_embedding_groups": 2}
+    config = transformers.Wav2Vec2Config(vocab_size=9, num_conv_pos_embeddings=4, **sizes, **front)
+    return _saved(folder, transformers.Wav2Vec2ForCTC(config).eval(), transformers.Wav2Vec2FeatureExtractor())
+
+
+def save_whisper(folder):
+    """With a window of two seconds."""
+    parts = {"layers": 1, "attention_heads": 2, "ffn_dim": 12}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in parts.items()}
+    tokens = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(
+        vocab_size=11, num_mel_bins=20, d_model=8, max_source_positions=100, **sizes, **tokens
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config = transformers.GenerationConfig(
+        lang_to_id={"<|en|>": 4, "<|fr|>": 5}, task_to_id={"transcribe": 6}, no_timestamps_token_id=7, **tokens
+    )
+    return _saved(folder, model, transformers.WhisperFeatureExtractor(feature_size=20, chunk_length=2))
+
+
+def _saved(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return parts

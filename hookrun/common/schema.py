@@ -76,7 +76,7 @@ def section(keys: type, help: str, traits: Trait = Trait.NONE) -> Any:
 
 
 _AUTO = one_of("auto")
-_SIDES = one_or_list(whole(1, 10_000), range(1, 3))
+_SIDES = one_or_list(whole(1, 10_000), range(1, 4))
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 
 
@@ -144,6 +144,11 @@ class PreprocessConfig:
     mean: Any = key(None, one_or_list(checks.number, range(1, 65)), "one number, or one a channel")
     std: Any = key(None, one_or_list(checks.positive, range(1, 65)), "one number, or one a channel")
     interpolation: str | None = key(None, one_of(*_INTERPOLATIONS), ", ".join(_INTERPOLATIONS))
+    sample_rate: int | None = key(None, whole(100, 768_000), "in Hz, for a model of sound that names none")
+    seconds: float | None = key(None, checks.positive, "keeps the start of each sound")
+    language: str | None = key(None, checks.text, "en; what Whisper's decoder is told to write", Trait.NAME)
+    frames: int | None = key(None, whole(1, 4096), "how many of a video's frames; the model's own number, or 16")
+    frame_step: int | None = key(None, whole(1), "takes every Nth frame from the middle; unset, they span the video")
     factory: str | None = key(None, checks.function, "file.py:fn, which returns your own transform", Trait.FUNCTION)
 
 
@@ -166,7 +171,9 @@ class Config:
     dataset: DatasetConfig = section(
         DatasetConfig, "auto, samples, folder, manifest, arrays, text, synthetic, torchvision, custom", Trait.GROUP
     )
-    preprocess: PreprocessConfig = section(PreprocessConfig, "of pictures; unset, the model's own")
+    preprocess: PreprocessConfig = section(
+        PreprocessConfig, "of pictures, sounds, volumes and videos; unset, the model's own"
+    )
     layers: Any = key(
         None,
         list_of(checks.text, distinct=True),

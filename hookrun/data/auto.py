@@ -26,14 +26,18 @@ def open_auto(config: Config, loaded: LoadedModel) -> Samples:
         from hookrun.data.from_torchvision import open_torchvision
 
         return open_torchvision(config, loaded)
-    if dataset.shape or input_spec.takes == "arrays" or (input_spec.takes == "text" and input_spec.tokenizer is None):
+    if (
+        dataset.shape
+        or input_spec.takes in ("arrays", "sounds", "videos")
+        or (input_spec.takes == "text" and input_spec.tokenizer is None)
+    ):
         return synthetic.open_synthetic(config, loaded)
     return examples.open_examples(config, loaded)
 
 
 def _open_path(config: Config, loaded: LoadedModel, path: Path) -> Samples:
     suffix = path.suffix.lower()
-    if path.is_dir() or suffix in pictures.SUFFIXES:
+    if path.is_dir() or (path.name.lower().endswith(folder.SUFFIXES) and suffix not in arrays.READERS):
         return folder.open_folder(config, loaded)
     if suffix in arrays.READERS:
         return arrays.open_arrays(config, loaded)
@@ -43,8 +47,9 @@ def _open_path(config: Config, loaded: LoadedModel, path: Path) -> Samples:
     if suffix in _TABLES or suffix in _TEXTS:  # for a model of pictures, a text file is a list of them
         return manifest.open_manifest(config, loaded)
     raise BadInput(
-        f"hookrun cannot tell what kind of data {path} is. It reads folders of pictures, .csv, .tsv, .jsonl, .txt and "
-        f"{', '.join(arrays.READERS)}. Add dataset=manifest or dataset=text, or read it in a dataset.factory."
+        f"hookrun cannot tell what kind of data {path} is. It reads pictures, sounds, NIfTI volumes, videos, .csv, "
+        f".tsv, .jsonl, .txt and {', '.join(arrays.READERS)}. Add dataset=manifest or dataset=text, or read it in a "
+        "dataset.factory."
     )
 
 
@@ -78,12 +83,14 @@ def _check_weights(loaded: LoadedModel, samples: Samples) -> None:
 
 def _check_preprocessing(config: Config, loaded: LoadedModel, samples: Samples) -> None:
     holds = samples.holds
-    if holds != "tensors" and loaded.input_spec.notice:
+    if loaded.input_spec.notice and (holds in ("pictures", "text", "videos") or holds == loaded.input_spec.takes):
         warn(
             "preprocessing_assumed", loaded.input_spec.notice, "Change it with preprocess.KEY= or preprocess.factory=."
         )
     if config.dataset.max_length is not None and (holds != "text" or loaded.input_spec.tokenizer is None):
         raise BadInput("dataset.max_length cuts what a tokenizer makes of text, so it has no effect here. Remove it.")
+    effective = pictures.KEYS if holds in ("pictures", "text") else samples.preprocess_keys
     for key, value in vars(config.preprocess).items():
-        if value is not None and holds == "tensors" and key not in samples.preprocess_keys:
-            raise BadInput(f"preprocess.{key} has no effect: these samples go to the model as they are. Remove it.")
+        if value is not None and key not in effective:
+            why = ": these samples go to the model as they are" if holds == "tensors" else f" on these {holds}"
+            raise BadInput(f"preprocess.{key} has no effect{why}. Remove it.")

@@ -10,6 +10,7 @@ from hookrun.models.caveats import warn
 PATHS = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagefilename", "imagename"),
     *("image", "img", "picture", "photo", "fname", "paths", "files", "filenames", "images"),
+    *("audio", "audiopath", "audiofile", "wav", "sound", "clip", "video", "videopath", "volume"),
 )
 TEXTS = ("text", "prompt", "sentence", "review", "question", "content", "input", "texts", "prompts", "sentences")
 ARRAY_INPUTS = ("x", "input", "inputs", "inputids", "data", "image", "images", "img", "pixelvalues", "features", *TEXTS)

@@ -12,7 +12,7 @@ from hookrun.common.schema import Config
 from hookrun.data import pictures
 from hookrun.data.routing import Router
 from hookrun.errors import BadInput, HookrunError, UnreadableSample, explain
-from hookrun.models.loaded import LoadedModel
+from hookrun.models.loaded import LoadedModel, Unfit
 from hookrun.models.preprocessing import Recipe
 from hookrun.tensors.batch import Arguments, Sample, real_positions
 
@@ -26,11 +26,12 @@ class Feeder:
         self._scale_is_users = config.preprocess.std is not None or loaded.input_spec.transform_is_users
 
     def require(self, holds: str) -> None:
-        """Refuse pictures or text that the model cannot be given."""
-        input_spec = self._input_spec
-        if holds == "pictures" and (input_spec.transform is None or input_spec.tokenizer is not None):
-            takes = "text" if input_spec.takes == "text" else "arrays, such as an .npz file"
-            raise BadInput(f"The data is pictures, and {self._name} takes {takes}. Change the model or the data.")
+        """Refuse a kind of data that the model cannot be given."""
+        input_spec, takes = self._input_spec, self._input_spec.takes
+        is_open = takes == "unknown" or input_spec.transform_is_users  # the user's transform may make anything of it
+        if holds not in ("text", "tensors") and (not (is_open or takes == holds) or input_spec.tokenizer is not None):
+            taken = "arrays, such as an .npz file" if takes == "arrays" else takes
+            raise BadInput(f"The data is {holds}, and {self._name} takes {taken}. Change the model or the data.")
         if holds == "text" and input_spec.tokenizer is None and not input_spec.transform_is_users:
             raise BadInput(
                 f"The data is text, and there is no tokenizer for {self._name}. Use a model=hf text model that has "
@@ -63,6 +64,8 @@ class Feeder:
             return self._input_spec.transform(self._convert(stored) if isinstance(stored, Image.Image) else stored)
         except (HookrunError, MemoryError):
             raise
+        except Unfit as reason:
+            raise UnreadableSample(sample.id, str(reason)) from None
         except Exception as error:
             raise UnreadableSample(sample.id, f"preprocessing raised {explain(error)}") from error
 
@@ -122,7 +125,7 @@ class Feeder:
 def as_tensors(value: Any, where: str) -> Any:
     """`value` with its arrays and numbers as tensors. Anything else could not be stacked, and is refused."""
     if isinstance(value, Tensor):
-        return value.detach().cpu()
+        return value.detach().cpu().as_subclass(Tensor) if hasattr(value, "meta") else value.detach().cpu()  # MONAI's
     if isinstance(value, Mapping):
         return {key: as_tensors(item, where) for key, item in value.items()}
     if isinstance(value, list | tuple) and not (value and all(isinstance(item, int | float) for item in value)):

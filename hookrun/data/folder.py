@@ -1,9 +1,10 @@
-"""Samples that are picture files: those under a folder, or those that a table lists."""
+"""Samples that are files of their own: those under a folder, or those that a table lists."""
 
 import os
 import stat
 import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,24 +12,43 @@ from hookrun.common.messages import log
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config
 from hookrun.data.labels import given_classes, number_names
-from hookrun.data.pictures import SUFFIXES, decode
+from hookrun.data.media import ArrayFiles, Medium, Pictures
 from hookrun.data.samples import Samples, check_keys, dataset_path, file_digest
+from hookrun.data.sounds import Sounds
+from hookrun.data.videos import Videos
+from hookrun.data.volumes import Volumes
 from hookrun.errors import BadInput, UnreadableSample
-from hookrun.models.loaded import LoadedModel
-from hookrun.tensors.batch import Arguments, Sample
+from hookrun.models.caveats import collect_caveats, warn
+from hookrun.models.loaded import LoadedModel, first_convolution
+from hookrun.tensors.batch import Sample
 
+MEDIA: tuple[type[Medium], ...] = (Pictures, Sounds, Volumes, Videos, ArrayFiles)
+SUFFIXES = tuple(suffix for medium in MEDIA for suffix in medium.suffixes)
+
+_HINTED: dict[int, list[type[Medium]]] = {
+    1: [Sounds],
+    3: [Volumes, Videos],
+}  # by the dimensions of a model's first convolution
+_TRIES = 16  # unreadable files to look past
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
 def open_folder(config: Config, loaded: LoadedModel) -> Samples:
     check_keys(config.dataset, "a folder", "path", "classes")
     path = dataset_path(config.dataset, "folder")
-    root, ids = (path, list_pictures(path)) if path.is_dir() else (path.parent, [path.name])
+    root, ids = (path, list_files(path)) if path.is_dir() else (path.parent, [path.name])
     if not ids or not ids[0].lower().endswith(SUFFIXES):
         raise BadInput(
-            f"There are no pictures ({', '.join(SUFFIXES[:2] + SUFFIXES[4:9])}, ...) in {path}. "
-            "For a table, a text or arrays, point dataset.path at the file itself."
+            f"There are no pictures, sounds, volumes, videos or arrays (.jpg, .png, .wav, .nii.gz, .mp4, .npy, ...) in "
+            f"{path}. For a table or a text, point dataset.path at the file itself."
         )
+    medium = _medium(ids, loaded)
+    if len(kept := [name for name in ids if name.lower().endswith(medium.suffixes)]) < len(ids):
+        if medium.holds != loaded.input_spec.takes and medium is not Pictures:
+            other = next(name for name in ids if not name.lower().endswith(medium.suffixes))
+            detail = f"{path}: the {medium.holds} are read, and not {len(ids) - len(kept):,} file(s) such as {other}."
+            warn("input_assumed", detail, "List the files that you mean in a table.")
+        ids = kept
     paths = [os.path.join(root, name) for name in ids]
     labels, names = _classes(config, ids, paths)
     provenance = {"kind": "folder", "path": str(path)}
@@ -37,8 +57,16 @@ def open_folder(config: Config, loaded: LoadedModel) -> Samples:
     )
 
 
-def list_pictures(root: Path) -> list[str]:
-    """The relative paths of the pictures under `root`, sorted. Links are followed, except back into themselves."""
+def _medium(names: Sequence[str], loaded: LoadedModel) -> type[Medium]:
+    """Among several kinds of file, that which the model takes. Pictures, where nothing tells."""
+    dimensions = len(getattr(first_convolution(loaded.module), "kernel_size", ()))
+    liked = [medium for medium in MEDIA if medium.holds == loaded.input_spec.takes] + _HINTED.get(dimensions, [])
+    present = (medium for medium in (*liked, *MEDIA) if any(name.lower().endswith(medium.suffixes) for name in names))
+    return next(present, Pictures)  # which are known by their content too
+
+
+def list_files(root: Path) -> list[str]:
+    """The sorted relative paths of the samples under `root`. Links are followed, except back into themselves."""
     try:
         return sorted(_walk(str(root), "", frozenset()))
     except OSError as error:
@@ -72,7 +100,8 @@ def _classes(config: Config, ids: list[str], paths: list[str]) -> tuple[list[int
 
 
 class PictureFiles(Samples):
-    holds = "pictures"
+    """Pictures, sounds, volumes, videos or arrays, by their names' suffixes."""
+
     thread_safe = True
 
     def __init__(
@@ -85,10 +114,19 @@ class PictureFiles(Samples):
         places: Sequence[str] | None = None,
         **known: Any,
     ) -> None:
-        """`places` are the rows of the table that listed the pictures, if one did."""
+        """`places` are the rows of the table that listed the files, if one did."""
         super().__init__(config, loaded, len(paths), provenance, **known)
-        self._feeder.require(self.holds)
         self._paths, self._places = paths[: len(self)], places
+        self._medium = medium = _medium(paths, loaded)(config, loaded, self._feeder)
+        self.holds, self.preprocess_keys = medium.holds, medium.keys
+        with collect_caveats(quiet=True):
+            medium.settle(self._readable(paths[:_TRIES]), loaded.module)
+        self.provenance |= {"preprocessing": medium.settings} if medium.settings else {}
+
+    def _readable(self, paths: Sequence[str]) -> Iterator[Any]:
+        for path in filter(os.path.isfile, paths):
+            with suppress(Exception):
+                yield self._medium.decode(path)
 
     def where(self, index: int) -> str:
         return self._places[index] if self._places else self._paths[index]
@@ -103,16 +141,16 @@ class PictureFiles(Samples):
     def _load(self, index: int) -> Sample:
         try:
             with self._open(index) as file:
-                image = decode(file)
-                file.seek(0)
+                content = self._medium.decode(self._paths[index])
                 digest = file_digest(file)
         except MemoryError:
             raise
-        except Exception as error:  # Pillow's decoders raise all kinds
+        except Exception as error:  # decoders raise all kinds
             reason = f"there is no file {self._paths[index]}" if isinstance(error, FileNotFoundError) else str(error)
             listed = f" ({self._places[index]})" if self._places else ""
-            raise UnreadableSample(self._id(index), f"{reason or type(error).__name__}{listed}") from error
-        return self._feeder.fill(self._blank(index, digest), Arguments((image,), {}), self.where(index))
+            raise UnreadableSample(self._id(index), f"{reason.rstrip('.') or type(error).__name__}{listed}") from error
+        sample = self._blank(index, digest)
+        return self._feeder.fill(sample, self._medium.prepare(content, sample), self.where(index))
 
     def _open(self, index: int) -> BinaryIO:
         if not stat.S_ISREG(os.stat(self._paths[index]).st_mode):  # opening a pipe would wait for ever

@@ -15,9 +15,8 @@ from hookrun.common.messages import log
 from hookrun.common.schema import Config
 from hookrun.common.textfiles import MAX_LINE_LENGTH, existing_path, read_lines, read_text
 from hookrun.data import columns
-from hookrun.data.folder import PictureFiles
+from hookrun.data.folder import SUFFIXES, PictureFiles
 from hookrun.data.labels import clean, given_classes, number_labels
-from hookrun.data.pictures import SUFFIXES
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.data.text import Texts
 from hookrun.errors import BadInput
@@ -52,7 +51,7 @@ def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
     input_column = columns.find(table.header, usual, dataset.input_column, "dataset.input_column", path)
     if input_column is None:
         raise BadInput(
-            f"{path} has no column of {'texts' if reads_text else 'picture paths'}, which {loaded.name} takes. Its "
+            f"{path} has no column of {'texts' if reads_text else 'file paths'}, which {loaded.name} takes. Its "
             f"first row has {columns.listed(table.header)}. Name one with dataset.input_column=, "
             f"or add a header such as {usual[0]},label."
         )
@@ -79,11 +78,11 @@ def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
     absent = [index for index, file in enumerate(paths[: dataset.limit]) if not os.path.exists(file)]
     if absent and not any(map(os.path.exists, paths)):
         raise BadInput(
-            f"None of the pictures in {path} exists: line {table.lines[0]} leads to {paths[0]}. "
+            f"None of the files in {path} exists: line {table.lines[0]} leads to {paths[0]}. "
             "Set dataset.root= to the folder that the paths start from."
         )
     if absent:  # said now, since the run may reach it only hours later
-        log.warning("%d picture(s) do not exist, the first at %s: %s", len(absent), places[absent[0]], paths[absent[0]])
+        log.warning("%d file(s) do not exist, the first at %s: %s", len(absent), places[absent[0]], paths[absent[0]])
     return PictureFiles(config, loaded, paths, provenance, ids=ids, **known)
 
 

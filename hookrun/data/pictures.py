@@ -8,12 +8,14 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from hookrun.models.caveats import warn
 from hookrun.models.loaded import MAX_PIXELS
+from hookrun.models.preprocessing import RECIPE_KEYS
 
 # HEIC and JPEG XL are listed although Pillow needs a plugin for them: they are to be named, not passed over.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm"),
     *(".pnm", ".jp2", ".avif", ".tga", ".heic", ".heif", ".jxl"),
 )
+KEYS = (*RECIPE_KEYS, "factory")  # of `preprocess`
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # two TIFF tags, and a value of the second
 _READ_IT_YOURSELF = "To keep it all, read the files in a dataset.factory that yields tensors."
 

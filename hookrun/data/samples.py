@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from hookrun.common.textfiles import existing_path
 from hookrun.data.feeding import Feeder
 from hookrun.errors import BadInput, UnreadableSample
 from hookrun.models.caveats import collect_caveats
-from hookrun.models.loaded import LoadedModel
+from hookrun.models.loaded import Holds, LoadedModel
 from hookrun.tensors.batch import Sample
 from hookrun.tensors.seeding import sample_seed, seeded
 
@@ -48,8 +48,8 @@ _KINDS_THAT_READ = {
 class Samples(ABC):
     """A dataset's samples by index, cut to `dataset.limit`."""
 
-    holds: Literal["pictures", "text", "tensors"] = "tensors"
-    preprocess_keys: tuple[str, ...] = ()  # those that have an effect although it holds tensors
+    holds: Holds = "tensors"
+    preprocess_keys: tuple[str, ...] = ()  # those that have an effect, if it holds neither pictures nor text
     thread_safe = False
     runs_user_code = False
 

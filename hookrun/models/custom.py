@@ -11,8 +11,8 @@ from hookrun.errors import BadInput
 from hookrun.models.building import check_keys, construct, origin
 from hookrun.models.caveats import warn
 from hookrun.models.classes import declared_classes
-from hookrun.models.loaded import LoadedModel, comes_from, declared_class_token
-from hookrun.models.preprocessing import Recipe, recipe_keys, set_preprocessing
+from hookrun.models.loaded import LoadedModel, comes_from, declared_class_token, first_convolution
+from hookrun.models.preprocessing import Recipe, has_three_sides, recipe_keys, set_preprocessing
 
 
 def build(config: Config) -> LoadedModel:
@@ -66,7 +66,14 @@ def _describe(loaded: LoadedModel, config: Config) -> None:
         from_timm.describe_head(loaded)
     loaded.has_class_token = declared_class_token(loaded.module)
     recipe = Recipe().in_grey() if _takes_grey(loaded.module, config) else Recipe()
-    set_preprocessing(loaded, config.preprocess, recipe)
+    keys, is_3d = config.preprocess, isinstance(first_convolution(loaded.module), nn.Conv3d)
+    if (is_3d or has_three_sides(keys)) and recipe_keys(keys) and not keys.factory:
+        # The keys may be for volumes, so they must suit a picture only once there is one.
+        loaded.input_spec.transform = lambda image: recipe.overridden(keys)(image)
+        if len(recipe_keys(keys)) < 4:
+            loaded.input_spec.notice = f"{loaded.name} gets ImageNet's usual preprocessing where you set none."
+        return
+    set_preprocessing(loaded, keys, recipe)
     used = loaded.input_spec.transform
     if (
         isinstance(used, Recipe)
@@ -90,7 +97,7 @@ def _takes_pretrained(factory: Callable[..., object]) -> bool:
 
 
 def _takes_grey(module: nn.Module, config: Config) -> bool:
-    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-    if first is not None:
+    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), first_convolution(module))
+    if isinstance(first, nn.Conv2d | nn.Conv3d):
         return first.in_channels == 1
     return isinstance(config.preprocess.mean, list | tuple) and len(config.preprocess.mean) == 1

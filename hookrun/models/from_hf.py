@@ -3,15 +3,16 @@
 import dataclasses
 import inspect
 import logging
+import math
 import re
 import sys
 import typing
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -26,6 +27,7 @@ from hookrun.models.checkpoints import Misfit, holds
 from hookrun.models.classes import declared_classes
 from hookrun.models.loaded import InputSpec, LoadedModel
 from hookrun.models.preprocessing import set_preprocessing
+from hookrun.tensors import trees
 from hookrun.tensors.seeding import seeded
 
 try:
@@ -98,9 +100,10 @@ def build(config: Config) -> LoadedModel:
     with quiet(), blame(f"Loading {name}"):
         settings = _settings(source, overrides)
         architecture = _architecture(settings, source)
-        module, missing = fetch_weights(
+        fetched, missing = fetch_weights(
             model, lambda: _pretrained(architecture, settings, source, config.seed, options)
         )
+        module, absent = fetched or (None, [])
         weights, classes = origin(model, pretrained=module is not None), None
         if module is None:
             module, classes = _constructed(config, architecture, settings)
@@ -111,6 +114,8 @@ def build(config: Config) -> LoadedModel:
             loaded.provenance["revision"] = cached.parents[len(file.parts) - 1].name
         describe(loaded, config, source)
         loaded.name_outputs(classes)
+        if absent:
+            _do_without(loaded, absent, config)
     return loaded
 
 
@@ -196,7 +201,8 @@ def _constructed(config: Config, architecture: Any, settings: Any) -> tuple[torc
 
 def _pretrained(
     architecture: Any, settings: Any, source: Source, seed: int, options: dict[str, Any]
-) -> torch.nn.Module:
+) -> tuple[torch.nn.Module, list[str]]:
+    """The model, and the names of its tensors that the files lack."""
     with seeded(seed):
         module, report = source.load(
             architecture.from_pretrained,
@@ -205,14 +211,44 @@ def _pretrained(
             ignore_mismatched_sizes=True,
             **options,
         )
-    random = sorted([*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])])
-    if random:
-        raise BadInput(
-            f"The weights of {source.name} do not fit {type(module).__name__} as configured, and "
-            f"{count(len(random), 'tensor')} would be random: {some(random)}. "
-            "Change model.kwargs, or use model.pretrained=false."
-        )
-    return cast(torch.nn.Module, module)
+    if reshaped := [mismatch[0] for mismatch in report["mismatched_keys"]]:
+        raise _would_be_random(source.name, module, [*report["missing_keys"], *reshaped])
+    return module, sorted(report["missing_keys"])
+
+
+def _do_without(loaded: LoadedModel, absent: list[str], config: Config) -> None:
+    """Refuse missing weights, unless only training reads them, as it does wav2vec2's `masked_spec_embed`.
+
+    They are made NaN, which a trial shows to reach no layer, and which no later sample could read unnoticed.
+    """
+    module, synthesize, state = loaded.module, loaded.input_spec.synthesize, loaded.module.state_dict()
+    refusal = _would_be_random(loaded.name, module, absent)
+    if synthesize is None or not config.modes.eval or not all(state[name].is_floating_point() for name in absent):
+        raise refusal
+    outputs: list[Any] = []
+    with ExitStack() as stack, seeded(config.seed), torch.no_grad():
+        for name in absent:
+            state[name].fill_(math.nan)
+        for layer in module.modules():
+            stack.enter_context(layer.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        example = synthesize(torch.Generator().manual_seed(0))
+        dtype = state[absent[0]].dtype
+        example = trees.map_tensors(lambda t: t[None].to(dtype if t.is_floating_point() else t.dtype), example)
+        try:
+            module(**example) if isinstance(example, dict) else module(example)
+        except Exception:
+            raise refusal from None
+    if any(tensor.isnan().any() for tensor in trees.tensors(outputs)):
+        raise refusal
+    loaded.provenance["unused_weights"] = absent
+
+
+def _would_be_random(name: str, module: torch.nn.Module, tensors: list[str]) -> BadInput:
+    return BadInput(
+        f"The weights of {name} do not fit {type(module).__name__} as configured, and "
+        f"{count(len(tensors), 'tensor')} would be random: {some(sorted(tensors))}. "
+        "Change model.kwargs, or use model.pretrained=false."
+    )
 
 
 def describe_own(loaded: LoadedModel, config: Config) -> None:
@@ -224,13 +260,18 @@ def describe_own(loaded: LoadedModel, config: Config) -> None:
 
 def describe(loaded: LoadedModel, config: Config, source: Source | None) -> None:
     """Fill in what a transformers model declares about its outputs and its inputs."""
-    from hookrun.models import hf_inputs  # needs transformers, whose absence has been reported by now
+    from hookrun.models import hf_inputs, hf_media  # needs transformers, whose absence has been reported by now
 
     _describe_head(loaded)
     fetch = partial(_fetch_preprocessor, loaded, source)
-    if loaded.module.main_input_name == "pixel_values":
+    main, settings = loaded.module.main_input_name, loaded.module.config
+    if main == "pixel_values_videos" or (main == "pixel_values" and hasattr(settings, "num_frames")):
+        hf_media.describe_video(loaded, config, fetch)
+    elif main in ("input_values", "input_features"):
+        hf_media.describe_sound(loaded, config, fetch)
+    elif main == "pixel_values":
         hf_inputs.describe_vision(loaded, config, fetch)
-    elif loaded.module.main_input_name == "input_ids":
+    elif main == "input_ids":
         hf_inputs.describe_text(loaded, config, fetch)
     else:
         loaded.input_spec = InputSpec("arrays")

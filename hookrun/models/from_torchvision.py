@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torchvision import models
 
 from hookrun.common.messages import did_you_mean
@@ -48,7 +49,22 @@ def build(config: Config) -> LoadedModel:
     )
     loaded.name_outputs(classes)
     set_preprocessing(loaded, config.preprocess, recipe)
+    if task == "video":
+        _describe_video(loaded, published.transforms())
     return loaded
+
+
+def _describe_video(loaded: LoadedModel, preset: Any) -> None:
+    """torchvision's own preset, which scales without antialiasing, with the user's keys in place of its values."""
+    input_spec, used = loaded.input_spec, loaded.input_spec.transform
+    input_spec.takes = "videos"
+    if isinstance(used, Recipe):
+        resize = [used.resize] if isinstance(used.resize, int) else used.resize
+        method = type(preset.interpolation)(used.interpolation)
+        input_spec.transform = type(preset)(
+            crop_size=used.size, resize_size=resize, mean=used.mean, std=used.std, interpolation=method
+        )
+        input_spec.synthesize = lambda generator: torch.randn(3, 16, *as_pair(used.size), generator=generator)
 
 
 def _published(name: str, tag: str) -> Any:
@@ -60,13 +76,13 @@ def _published(name: str, tag: str) -> Any:
 
 
 def _recipe(preset: Any, task: str) -> Recipe | None:
-    if task in ("video", "optical_flow"):
+    if task == "optical_flow":
         return None
     if task == "detection":  # the model scales and normalises its pictures itself
         return Recipe(resize=None, size=None, mean=(0.0,) * 3, std=(1.0,) * 3, crop_fraction=1.0)
     resize, size = preset.resize_size[0], getattr(preset, "crop_size", None)
     return Recipe(
-        resize=resize,
+        resize=as_pair(preset.resize_size) if len(preset.resize_size) == 2 else resize,
         size=as_pair(size) if size else None,
         mean=tuple(preset.mean),
         std=tuple(preset.std),

@@ -72,7 +72,7 @@ def describe_vision(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
     options = _processor_options(recipe, keys)
     _check_options(processor, options, loaded.name)
     fits_itself = "do_resize" not in options
-    input_spec.transform = lambda image: _process(processor, image if fits_itself else recipe.fit(image), options)
+    input_spec.transform = lambda image: process(processor, image if fits_itself else recipe.fit(image), options)
     fitted = {} if fits_itself else {"resize": recipe.resize, "size": recipe.size}
     loaded.provenance["preprocessing"] = settings | options | fitted
     if settings.get("do_flip_channel_order"):
@@ -81,7 +81,8 @@ def describe_vision(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
         loaded.picture = stretch
 
 
-def _process(processor: Any, image: Image.Image, options: dict[str, Any]) -> dict[str, Tensor]:
+def process(processor: Any, image: Any, options: dict[str, Any]) -> dict[str, Tensor]:
+    """The arguments for one picture, or for the frames of one video."""
     return {name: value[0] for name, value in processor(images=image, return_tensors="pt", **options).items()}
 
 
@@ -108,7 +109,7 @@ def _check_options(processor: Any, options: dict[str, Any], name: str) -> None:
     for option, (key, other) in trials.items():
         if option not in options or (option == "do_resize" and not getattr(processor, "do_resize", True)):
             continue
-        ours, theirs = (_process(processor, probe, used) for used in (options, options | {option: other}))
+        ours, theirs = (process(processor, probe, used) for used in (options, options | {option: other}))
         if all(torch.equal(torch.as_tensor(ours[part]), torch.as_tensor(theirs[part])) for part in ours):
             raise BadInput(
                 f"The image processor of {name} has no step that preprocess.{key} or its like could change. "
@@ -126,7 +127,7 @@ def _recipe(processor: Any, settings: dict[str, Any]) -> Recipe:
         is_squashed = resize >= 384 and size is None  # ConvNeXt crops only smaller pictures
         resize, size = (resize, resize) if is_squashed else int(resize / settings["crop_pct"]), (resize, resize)
     elif size and isinstance(resize, int) and settings.get("do_resize"):  # LeViT scales to more than it says
-        square = _process(processor, Image.new("RGB", (32, 32)), {"do_center_crop": False})
+        square = process(processor, Image.new("RGB", (32, 32)), {"do_center_crop": False})
         resize = square["pixel_values"].shape[-1]
     mean, std = (settings.get(key) if settings.get("do_normalize") else None for key in ("image_mean", "image_std"))
     methods = {method.value: name for name, method in INTERPOLATIONS.items()}

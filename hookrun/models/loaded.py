@@ -11,19 +11,28 @@ from hookrun.common.causes import Finding
 
 MAX_PIXELS = 175_000_000  # of a picture, before and after it is resized
 
+Holds = Literal["pictures", "text", "tensors", "sounds", "volumes", "videos"]
+
+
+class Unfit(ValueError):
+    """A transform's reason why the model cannot take this one sample."""
+
 
 @dataclass
 class InputSpec:
     """What kind of input the model takes, and how a stored sample is turned into it."""
 
-    takes: Literal["pictures", "text", "arrays", "unknown"] = "unknown"
-    transform: Callable[[Any], Any] | None = None  # a Pillow image in; a tensor, or keyword arguments, out
+    takes: Literal["pictures", "text", "sounds", "videos", "arrays", "unknown"] = "unknown"
+    transform: Callable[[Any], Any] | None = None  # of what it `takes`, to a tensor or keyword arguments
     transform_is_users: bool = False  # it then gets text and arrays too, and may be random or not thread-safe
     notice: str = ""  # what was assumed about `transform` or `tokenizer`; a warning if the data needs them
     tokenizer: Any = None
     max_tokens: int | None = None
     text_constants: dict[str, Tensor] = field(default_factory=dict)  # keyword arguments that go with every text
     synthesize: Callable[[torch.Generator], Any] | None = None  # makes one random input
+    sample_rate: int | None = None  # of the mono wave that `transform` takes
+    frames: int | None = None  # of a video
+    further_keys: tuple[str, ...] = ()  # of `preprocess`, which only this model reads
 
 
 @dataclass
@@ -62,6 +71,11 @@ def declared_class_token(module: nn.Module, default: bool | None = None) -> bool
     if any(name == "class_token" or "embeddings." in name for name in names):  # torchvision, transformers
         return True
     return None if names else default  # CaiT and its kin add theirs only in the last blocks
+
+
+def first_convolution(module: nn.Module) -> nn.Conv1d | nn.Conv2d | nn.Conv3d | None:
+    """It hints at what a model takes that does not say."""
+    return next((layer for layer in module.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d)), None)
 
 
 def comes_from(module: nn.Module, library: str) -> bool:

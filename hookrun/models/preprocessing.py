@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from hookrun.models.loaded import MAX_PIXELS, LoadedModel
 
 Pair = tuple[int, int]  # height, width
 
+RECIPE_KEYS = ("size", "resize", "mean", "std", "interpolation")
 INTERPOLATIONS = {method.name.lower(): method for method in Image.Resampling}
 
 
@@ -94,6 +96,10 @@ class Recipe:
         )
 
     def overridden(self, keys: PreprocessConfig) -> "Recipe":
+        if has_three_sides(keys):
+            raise BadInput(
+                "preprocess.size and preprocess.resize take three numbers only for volumes. Give one or two."
+            )
         recipe = self if keys.size is None else self.cropped_to(as_pair(keys.size))
         if keys.resize is not None:
             sides = keys.resize if isinstance(keys.resize, list) else [keys.resize]
@@ -114,8 +120,12 @@ class Recipe:
 
 
 def recipe_keys(keys: PreprocessConfig) -> list[str]:
-    """The keys that the user set, other than the factory."""
-    return [f"preprocess.{key}" for key, value in vars(keys).items() if value is not None and key != "factory"]
+    """The keys of a `Recipe` that the user set."""
+    return [f"preprocess.{key}" for key in RECIPE_KEYS if getattr(keys, key) is not None]
+
+
+def has_three_sides(keys: PreprocessConfig) -> bool:
+    return any(isinstance(sides, list) and len(sides) == 3 for sides in (keys.size, keys.resize))
 
 
 def set_preprocessing(loaded: LoadedModel, keys: PreprocessConfig, own: Recipe | None) -> None:
@@ -155,8 +165,15 @@ def _use_factory(loaded: LoadedModel, spec: str) -> None:
     if hasattr(made, "convert_ids_to_tokens"):
         loaded.input_spec.takes, loaded.input_spec.tokenizer = "text", made
         return
+    if rate := getattr(made, "sampling_rate", None):  # a transformers feature extractor
+        loaded.input_spec.takes, loaded.input_spec.sample_rate, made = "sounds", rate, partial(_extract, made)
     loaded.input_spec.transform, loaded.input_spec.transform_is_users = made, True
     loaded.input_spec.tokenizer, loaded.input_spec.notice, loaded.picture = None, "", stretch
+
+
+def _extract(extractor: Any, wave: Any) -> dict[str, Tensor]:
+    made = extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    return {name: value[0] for name, value in made.items()}
 
 
 def as_pair(sides: Any) -> Pair:

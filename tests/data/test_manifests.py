@@ -95,7 +95,7 @@ def test_a_missing_picture_is_announced_and_names_its_line(read, caplog):
         pytest.param("path\n" + "a" * 1_000_001, "line 2 has more than the limit", id="long"),
         pytest.param("path\n" + "a" * 9_000_000, "line 2 has more than the limit", id="endless"),
         pytest.param("\n" * 10_000_001, "limit of 10,000,000 lines", id="many"),
-        ("The cat sat.\nThen, it left.\n", "no column of picture paths"),
+        ("The cat sat.\nThen, it left.\n", "no column of file paths"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_line(read, content, message):

@@ -126,11 +126,11 @@ def test_a_custom_model_is_told_of_its_preprocessing_only_for_pictures(caplog):
 def test_mistakes_name_their_fix(tmp_path):
     root = save_pictures(tmp_path / "photos", "a.png")
     (tmp_path / "empty").mkdir()
-    (tmp_path / "a.wav").touch()
+    (tmp_path / "a.dcm").touch()
     for keys, message in [
         ({"path": tmp_path / "empty"}, "no pictures"),
         ({"path": tmp_path / "fotos" / "cats"}, "Did you mean photos"),
-        ({"path": tmp_path / "a.wav"}, "cannot tell what kind"),
+        ({"path": tmp_path / "a.dcm"}, "cannot tell what kind"),
         ({"path": root, "split": "test"}, "dataset.split has no effect on a folder"),
         ({"path": root, "max_length": 5}, "dataset.max_length"),
         ({"path": root, "_target_": "hookrun.data.examples.open_examples"}, "dataset.path has no effect"),

@@ -113,12 +113,12 @@ def test_a_choice_among_sets_of_weights_is_a_caveat(tmp_path):
 
 
 def test_from_python_a_dict_names_the_factory_and_its_checkpoint(tmp_path, record):
-    (tmp_path / "net.py").write_text(
+    (tmp_path / "one_layer.py").write_text(
         "import torch\ndef build():\n    return torch.nn.Sequential(torch.nn.Linear(4, 3))"
     )
     trained, x = nn.Sequential(nn.Linear(4, 3)), torch.randn(3, 4)
     torch.save(trained.state_dict(), tmp_path / "weights.pt")
-    model = {"factory": f"{tmp_path}/net.py:build", "checkpoint": tmp_path / "weights.pt"}
+    model = {"factory": f"{tmp_path}/one_layer.py:build", "checkpoint": tmp_path / "weights.pt"}
     got = record(model, x, layers=["0"], hook="forward")["0"].activation[:]
     torch.testing.assert_close(torch.from_numpy(got), trained(x))
 

@@ -1,0 +1,106 @@
+"""Sound files: decoded by soundfile, resampled by soxr, and given to the model's feature extractor."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from hookrun.common.schema import Config
+from hookrun.data.feeding import Feeder
+from hookrun.data.media import Form, Medium, accepted_form, check_size, import_extra
+from hookrun.errors import BadInput
+from hookrun.models.caveats import warn
+from hookrun.models.loaded import LoadedModel, first_convolution
+from hookrun.tensors.batch import Arguments, Sample
+
+MAX_SECONDS = 600
+_UNKNOWN_LENGTH = 0x7FFF0000  # and above: what a WAV file's header says if it was written to a pipe
+
+
+class Sound(NamedTuple):
+    wave: NDArray[np.float32]  # (time, channel), from -1 to 1
+    rate: int
+
+
+class Sounds(Medium):
+    holds = "sounds"
+    # The last three are listed although soundfile cannot read them: they are to be named, not passed over.
+    suffixes = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".m4a", ".aac", ".wma")
+    keys: tuple[str, ...] = ("sample_rate", "seconds", "factory")
+
+    def __init__(self, config: Config, loaded: LoadedModel, feeder: Feeder) -> None:
+        super().__init__(config, loaded, feeder)
+        self._soundfile, self._soxr = (import_extra(name, "sound", "sounds") for name in ("soundfile", "soxr"))
+        own, typed = self._spec.sample_rate, self._keys.sample_rate
+        if own and typed and own != typed:
+            raise BadInput(f"{loaded.name} takes sound at {own} Hz, and is given that. Remove preprocess.sample_rate.")
+        self._rate, self._rate_is_assumed = own or typed, not (own or typed)
+        self._form: Form = _mono
+        self.keys += self._spec.further_keys
+
+    def decode(self, path: str) -> Sound:
+        try:
+            with open(path, "rb") as stream, self._soundfile.SoundFile(stream) as file:
+                frames = self._frames_to_read(file)
+                wave = file.read(frames, "float32", always_2d=True)
+        except self._soundfile.LibsndfileError as error:
+            raise ValueError(
+                f"it is damaged, or not WAV, FLAC, MP3 or Ogg ({error.error_string.strip('. ')})"
+            ) from None
+        if len(wave) < frames and file.format != "MP3":  # whose length is an estimate
+            raise ValueError(f"it is cut short, at {len(wave):,} of {frames:,} samples")
+        if not len(wave):
+            raise ValueError("it holds no sound")
+        return Sound(wave, file.samplerate)
+
+    def _frames_to_read(self, file: Any) -> int:
+        # libsndfile reads what is left of a WAV or AIFF file, and only its log says that there should be more.
+        sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
+        if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_LENGTH:
+            raise ValueError(f"it is cut short, at {int(sizes[2]):,} of {int(sizes[1]):,} bytes")
+        kept = self._keys.seconds
+        frames: int = file.frames if kept is None else min(file.frames, round(kept * file.samplerate))
+        if frames > MAX_SECONDS * file.samplerate:
+            raise ValueError(
+                f"at {frames / file.samplerate:,.0f} s it is over the limit of {MAX_SECONDS} s; "
+                "preprocess.seconds= keeps the start of each sound"
+            )
+        check_size((frames, file.channels))
+        return frames
+
+    def settle(self, contents: Iterable[Sound], module: nn.Module) -> None:
+        if (first := next(iter(contents), None)) is None:
+            return
+        self._rate = self.settings["sample_rate"] = self._rate or first.rate
+        if self._spec.sample_rate or self._spec.transform_is_users:
+            return
+        forms: list[Form] = [_mono, lambda wave: _mono(wave)[None]]
+        channels = getattr(first_convolution(module), "in_channels", 1)
+        if channels == 2 or 1 < channels == first.wave.shape[1]:
+            forms.insert(0, lambda wave: wave.expand(channels, -1) if len(wave) == 1 else wave)
+        self._form = accepted_form(module, self._resampled(first), forms)
+
+    def prepare(self, content: Sound, sample: Sample) -> Arguments:
+        wave, rate = self._resampled(content), self._rate or content.rate
+        if self._rate_is_assumed and content.rate != rate:
+            detail = f"The sound is resampled to the {rate} Hz of the first file, since the model names no rate."
+            warn("preprocessing_assumed", detail, "Set preprocess.sample_rate=.")
+        sample.extras["seconds"] = wave.shape[1] / rate
+        if self._spec.sample_rate:
+            return self._call(self._feeder.transform(_mono(wave).numpy(), sample))
+        return self._call(self._feeder.transform(wave, sample) if self._spec.transform_is_users else self._form(wave))
+
+    def _resampled(self, sound: Sound) -> Tensor:
+        """(channel, time)."""
+        wave = sound.wave
+        if self._rate not in (None, sound.rate):
+            wave = self._soxr.resample(wave, sound.rate, self._rate)
+        return torch.from_numpy(np.ascontiguousarray(wave.T))
+
+
+def _mono(wave: Tensor) -> Tensor:
+    return wave.mean(0)
