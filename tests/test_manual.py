@@ -32,6 +32,7 @@ RECORDED = {
         {"layer4/gradcam": (8, 7, 7), "saliency": (8, 3, 224, 224)},
         {"rollout": (8, 14, 14), "attention_relevance": (8, 14, 14)},
         {"Occlusion": (1, 3, 224, 224)},
+        {"positive": (2, 3, 224, 224), "layer4/strongest": (2, 7, 7)},
     ],
     "docs/python.md": [],
     "docs/probing.md": [{f"layer{n}.{m}/activation": (8, 32 << n) for n in (1, 2, 3, 4) for m in (0, 1)}],

@@ -86,3 +86,14 @@ def _saved(folder, *parts):
     for part in parts:
         part.save_pretrained(folder)
     return parts
+
+
+def save_two_towers(folder, family="CLIP"):
+    sizes = {"hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vocabulary = _numbered(["[PAD]", "[UNK]", "[MASK]", *WORDS, "[CLS]", "[SEP]"])
+    text = {"vocab_size": 15, "max_position_embeddings": 9, "pad_token_id": 0, "bos_token_id": 13, "eos_token_id": 14}
+    kind = getattr(transformers, f"{family}Model")
+    config = kind.config_class(text_config=sizes | text, vision_config=sizes | {"image_size": 32, "patch_size": 8})
+    tokenizer = transformers.BertTokenizer(vocabulary, model_input_names=["input_ids", "attention_mask"])
+    pictures = transformers.CLIPImageProcessor(size=32, crop_size=32)
+    return _saved(folder, kind(config).eval(), getattr(transformers, f"{family}Processor")(pictures, tokenizer))

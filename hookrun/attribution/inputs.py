@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookrun.tensors.axes import Axes
 from hookrun.tensors.batch import Batch
+from hookrun.tensors.seeding import seeded
 
 
 class ModelFunction(Protocol):
@@ -17,7 +19,9 @@ class ModelFunction(Protocol):
     model: nn.Module
     batch: Batch
     point: Tensor
+    axes: Axes
     seed: int
+    coupled: bool  # a sample's target depends on the others in its batch
     copies: int  # how many copies of the batch to run at once
 
     def gradient(self, points: Tensor, owners: Tensor) -> Tensor: ...
@@ -61,6 +65,16 @@ def sample_generators(function: ModelFunction, purpose: str) -> list[torch.Gener
     """On the CPU and by sample, so that neither the device nor the batch changes what is drawn."""
     seeds = (zlib.crc32(f"{purpose} {function.seed} {s.id}".encode(errors="replace")) for s in function.batch.samples)
     return [torch.Generator().manual_seed(seed) for seed in seeds]
+
+
+def each_alone(function: ModelFunction, method: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`method(points, owners)` for one sample at a time, so that what it draws follows from the sample's id alone."""
+    point, maps = function.point, []
+    groups = torch.arange(len(point), device=point.device).split(len(point) if function.coupled else 1)
+    for owners, generator in zip(groups, sample_generators(function, "method"), strict=False):
+        with seeded(generator.initial_seed(), point.device):
+            maps.append(method(point[owners].detach().requires_grad_(), owners))
+    return torch.cat(maps)
 
 
 def parts(function: ModelFunction, count: int) -> Iterator[slice]:

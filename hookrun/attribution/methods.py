@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from hookrun.attribution import cams, flows, from_captum, inputs
+from hookrun.attribution import cams, flows, from_captum, inputs, own
+from hookrun.common.usercode import load_function
 from hookrun.tensors.axes import Axes, SampleTensor, widened
 
 
@@ -25,9 +26,22 @@ class MethodInputs:
     metrics: dict[str, Tensor] = field(default_factory=dict)  # what the method measures of itself
 
     def like_values(self, tensor: Tensor) -> SampleTensor:
-        axes = self.values[0].axes
-        axes = axes if len(axes.names) == tensor.ndim - 1 else Axes(("",) * (tensor.ndim - 1))
-        return SampleTensor(tensor, axes).without_padding(self.mask)
+        return self._like(self.values[0].axes, self.values[0].tensor, tensor)
+
+    def like_input(self, tensor: Tensor) -> SampleTensor:
+        function = self.function()
+        return self._like(function.axes, function.point, tensor)
+
+    def _like(self, axes: Axes, source: Tensor, tensor: Tensor) -> SampleTensor:
+        """`tensor` with the axes of `source`, or with those that are left once its channels are summed."""
+        if tensor.ndim == source.ndim == len(axes.names) + 1:
+            return SampleTensor(tensor, axes).without_padding(self.mask)
+        channels = axes.index("channel", "feature")
+        if len(channels) == 1 and source.select(channels[0], 0).shape == tensor.shape:
+            summed = SampleTensor(tensor.unsqueeze(channels[0]), axes).without_padding(self.mask)
+            names = axes.names[: channels[0] - 1] + axes.names[channels[0] :]
+            return SampleTensor(summed.tensor.squeeze(channels[0]), replace(axes, names=names, masked=()))
+        return SampleTensor(tensor, Axes(("",) * (tensor.ndim - 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +62,7 @@ class Method:
 
     @property
     def stored_name(self) -> str:
-        return self.name.removeprefix(from_captum.PREFIX)
+        return self.name.rpartition(":")[2].rpartition(".")[2]
 
 
 def _cam(formula: cams.Formula) -> Method:
@@ -100,14 +114,33 @@ METHODS = {
 }
 
 
-@cache
 def find_method(name: str) -> Method:
-    """One of `METHODS`, or `captum.ClassName`."""
-    if name in METHODS:
-        return METHODS[name]
+    """One of `METHODS`, `captum.ClassName` or `file.py:fn`."""
+    if ":" in name:
+        return _own(name, load_function(name, "attribution"))
+    return METHODS.get(name) or _captum(name)
+
+
+@cache
+def _captum(name: str) -> Method:
     kind = from_captum.find_class(name.removeprefix(from_captum.PREFIX))
 
     def make(given: MethodInputs) -> SampleTensor:
-        return given.like_values(from_captum.captum_map(kind, given.options, given.function(), given.layer))
+        tensor = from_captum.captum_map(kind, given.options, given.function(), given.layer)
+        return given.like_values(tensor) if from_captum.maps_layer(kind) else given.like_input(tensor)
 
     return Method(name, "layer" if from_captum.takes_layer(kind) else "input", make, reruns=True, hooks_model=True)
+
+
+@cache
+def _own(name: str, function: Callable[..., Any]) -> Method:
+    def of_layer(given: MethodInputs) -> SampleTensor:
+        activation, gradient = (widened(rows[0].tensor).clone() for rows in (given.values, given.gradients))
+        return given.like_values(own.own_map(name, function, activation, gradient.expand_as(activation), given.options))
+
+    def of_input(given: MethodInputs) -> SampleTensor:
+        return given.like_values(own.input_map(name, function, given.function(), given.options))
+
+    if own.reads_layer(function):
+        return Method(name, "layer", of_layer, hooks_model=True)
+    return Method(name, "input", of_input, reruns=True, hooks_model=True)

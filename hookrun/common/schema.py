@@ -12,7 +12,6 @@ from typing import Any
 
 from hookrun.common import checks
 from hookrun.common.checks import Check, InvalidValue, either, flag, list_of, one_of, one_or_list, whole
-from hookrun.common.messages import did_you_mean
 
 TENSORS = ("input", "activation", "gradient", "input_gradient", "attention", "attention_gradient")
 AXES = ("channel", "height", "width", "token", "feature", "head", "query", "key", "window")
@@ -100,11 +99,7 @@ def _hooks(value: Any) -> dict[str, list[str]]:
 
 
 def _options(value: Any) -> dict[str, Any]:
-    for method, options in checks.mapping(value).items():
-        if method not in METHODS and not method[:1].isupper():
-            raise InvalidValue("keyed by method, or by captum's ClassName", did_you_mean(method, METHODS, 1))
-        checks.mapping(options)
-    return {method: dict(options) for method, options in value.items()}
+    return {method: dict(checks.mapping(options)) for method, options in checks.mapping(value).items()}
 
 
 @dataclass
@@ -174,6 +169,12 @@ class Config:
     preprocess: PreprocessConfig = section(
         PreprocessConfig, "of pictures, sounds, volumes and videos; unset, the model's own"
     )
+    prompts: Any = key(
+        None,
+        list_of(checks.text, distinct=True),
+        "a list of texts, which become the classes of an image-and-text model",
+        Trait.NAME_LIST | Trait.LIST,
+    )
     layers: Any = key(
         None,
         list_of(checks.text, distinct=True),
@@ -198,8 +199,11 @@ class Config:
     axes: Any = key(None, list_of(one_of(*AXES)), f"a list of {', '.join(AXES)}", Trait.LIST)
     attribution: Any = key(
         None,
-        list_of(either(one_of(*METHODS), checks.matching(r"captum\.\w+", "captum.ClassName")), distinct=True),
-        f"a list of {', '.join(METHODS)}, captum.ClassName",
+        list_of(
+            either(one_of(*METHODS), checks.matching(r"captum\.\w+", "captum.ClassName"), checks.function),
+            distinct=True,
+        ),
+        f"a list of {', '.join(METHODS)}, captum.ClassName, file.py:fn",
         Trait.LIST | Trait.PER_RUN,
     )
     attribution_options: dict[str, Any] = key({}, _options, "attribution_options.METHOD.NAME=VALUE")

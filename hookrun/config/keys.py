@@ -8,7 +8,7 @@ from typing import Any
 
 from hookrun.common.checks import Check, InvalidValue
 from hookrun.common.messages import did_you_mean
-from hookrun.common.schema import KEYS, METHODS, Config, Trait, keys_with
+from hookrun.common.schema import KEYS, METHODS, TENSORS, Config, Trait, keys_with
 from hookrun.errors import BadInput
 
 Values = dict[str, Any]
@@ -146,6 +146,17 @@ def _conflicts(config: Config) -> Iterator[str]:
     for group in ("model", "dataset"):
         if not getattr(config, group)._target_:
             yield f"The {group} has no _target_. Start its YAML from a built-in one: `defaults: [custom, _self_]`."
+    functions = [name for name in config.attribution if ":" in name]
+    own = [name.rpartition(":")[2].rpartition(".")[2] for name in functions]
+    for method in config.attribution_options:
+        if method not in (*METHODS, *own) and not method[:1].isupper():
+            yield (
+                f"attribution_options must be keyed by method, by captum's ClassName or by your function's name, "
+                f"not {method!r}.{did_you_mean(method, [*METHODS, *own], 1)}"
+            )
+    for function, name in zip(functions, own, strict=True):
+        if name in (*METHODS, *TENSORS) or own.count(name) > 1:
+            yield f"attribution=[{function}] would be stored as {name}, which is taken. Rename the function."
     if config.metrics and not config.attribution:
         yield "metrics measure attribution maps. Add a method, such as attribution=[gradcam]."
     if config.shard is not None and config.shard >= config.shards:

@@ -101,6 +101,7 @@ def _foreign_code(config: Config) -> Iterator[str]:
     yield from (f"{name}.factory={factory}" for name, factory in factories.items() if factory)
     if ":" in str(config.target):
         yield f"target={config.target}"
+    yield from (f"attribution=[{name}]" for name in config.attribution if ":" in name)
     if config.model.trust_remote_code:
         yield "model.trust_remote_code=true"
     if config.dataset.name:  # several of torchvision's datasets are pickles

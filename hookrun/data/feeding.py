@@ -31,7 +31,7 @@ class Feeder:
         is_open = takes == "unknown" or input_spec.transform_is_users  # the user's transform may make anything of it
         if holds not in ("text", "tensors") and (not (is_open or takes == holds) or input_spec.tokenizer is not None):
             taken = "arrays, such as an .npz file" if takes == "arrays" else takes
-            raise BadInput(f"The data is {holds}, and {self._name} takes {taken}. Change the model or the data.")
+            raise BadInput(f"The data is {holds}, and {self._name} takes {taken}. {input_spec.advice}")
         if holds == "text" and input_spec.tokenizer is None and not input_spec.transform_is_users:
             raise BadInput(
                 f"The data is text, and there is no tokenizer for {self._name}. Use a model=hf text model that has "

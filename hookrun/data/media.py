@@ -10,17 +10,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from hookrun.capturing.restore import preserved
 from hookrun.common.schema import Config
 from hookrun.data import arrays, columns, pictures
 from hookrun.data.feeding import Feeder, as_tensors
 from hookrun.data.labels import whole_number
 from hookrun.data.routing import is_numeric
 from hookrun.errors import BadInput
-from hookrun.models.loaded import Holds, LoadedModel
+from hookrun.models.loaded import Holds, LoadedModel, evaluating
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
-from hookrun.tensors.seeding import seeded
 
 MAX_VALUES = 2**28  # in one sample
 
@@ -114,12 +112,10 @@ def accepted_form(module: nn.Module, example: Tensor, forms: Sequence[Form]) -> 
     weight = next((p for p in module.parameters() if p.is_floating_point()), example)
     if not any(map(nn.parameter.is_lazy, module.parameters())):  # which would take their shapes from a wrong form
         for form in forms:
-            with preserved(module), seeded(0), torch.no_grad():
-                for layer in module.modules():
-                    layer.training = False
-                try:
+            try:
+                with evaluating(module):
                     module(torch.stack([form(example)] * 2).to(weight))
-                except Exception:
-                    continue
+            except Exception:
+                continue
             return form
     return forms[0]

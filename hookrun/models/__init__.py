@@ -23,6 +23,11 @@ def build_model(config: Config, module: nn.Module | None = None) -> LoadedModel:
             loaded = custom.adopt(config, module)
         else:
             loaded = load_builder(config.model._target_, "model")(config)
+    if config.prompts and "prompts" not in loaded.provenance:
+        raise BadInput(
+            f"prompts= needs a transformers model that scores pictures against texts, as CLIP and SigLIP do, and "
+            f"{loaded.name} does not. Remove it, or use model=hf. Texts for a language model go in dataset.path=."
+        )
     loaded.caveats += caveats
     loaded.provenance |= {"name": loaded.name, "weights": loaded.weights}
     if loaded.missing_weights:

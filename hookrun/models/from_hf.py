@@ -260,11 +260,15 @@ def describe_own(loaded: LoadedModel, config: Config) -> None:
 
 def describe(loaded: LoadedModel, config: Config, source: Source | None) -> None:
     """Fill in what a transformers model declares about its outputs and its inputs."""
-    from hookrun.models import hf_inputs, hf_media  # needs transformers, whose absence has been reported by now
+    from hookrun.models import hf_inputs, hf_media, two_towers  # these need transformers, which is there by now
 
     _describe_head(loaded)
     fetch = partial(_fetch_preprocessor, loaded, source)
     main, settings = loaded.module.main_input_name, loaded.module.config
+    takes_both, scores_all = two_towers.takes_both(loaded.module), "logits_per_image" in _output_fields(loaded.module)
+    if config.prompts and takes_both and scores_all:
+        two_towers.describe_prompted(loaded, config, fetch)
+        return
     if main == "pixel_values_videos" or (main == "pixel_values" and hasattr(settings, "num_frames")):
         hf_media.describe_video(loaded, config, fetch)
     elif main in ("input_values", "input_features"):
@@ -276,6 +280,8 @@ def describe(loaded: LoadedModel, config: Config, source: Source | None) -> None
     else:
         loaded.input_spec = InputSpec("arrays")
         set_preprocessing(loaded, config.preprocess, None)
+    if takes_both:
+        two_towers.describe_pairs(loaded, config, fetch, scores_all=scores_all)
 
 
 def _describe_head(loaded: LoadedModel) -> None:

@@ -24,7 +24,7 @@ def describe_text(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
     input_spec = loaded.input_spec = InputSpec("text")
     set_preprocessing(loaded, config.preprocess, None)
     if not config.preprocess.factory:
-        input_spec.tokenizer = fetch(_load_tokenizer)
+        input_spec.tokenizer = fetch(load_tokenizer)
         loaded.provenance["preprocessing"] = {"tokenizer": input_spec.tokenizer and type(input_spec.tokenizer).__name__}
     limits = [getattr(settings, "max_position_embeddings", None)]
     if (tokenizer := input_spec.tokenizer) is not None:
@@ -43,7 +43,7 @@ def describe_text(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
     input_spec.synthesize = synthesize
 
 
-def _load_tokenizer(name: str, **options: Any) -> Any:
+def load_tokenizer(name: str, **options: Any) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     # Without its files, transformers makes a tokenizer with no vocabulary, and says nothing.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:

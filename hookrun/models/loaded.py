@@ -1,13 +1,16 @@
 """The model under study, with what its source declares about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from hookrun.capturing.restore import preserved
 from hookrun.common.causes import Finding
+from hookrun.tensors.seeding import seeded
 
 MAX_PIXELS = 175_000_000  # of a picture, before and after it is resized
 
@@ -32,6 +35,8 @@ class InputSpec:
     synthesize: Callable[[torch.Generator], Any] | None = None  # makes one random input
     sample_rate: int | None = None  # of the mono wave that `transform` takes
     frames: int | None = None  # of a video
+    pair: Callable[[Any, str], dict[str, Tensor]] | None = None  # a Pillow image and a text in; keyword arguments out
+    advice: str = "Change the model or the data."  # for data of another kind than it `takes`
     further_keys: tuple[str, ...] = ()  # of `preprocess`, which only this model reads
 
 
@@ -76,6 +81,15 @@ def declared_class_token(module: nn.Module, default: bool | None = None) -> bool
 def first_convolution(module: nn.Module) -> nn.Conv1d | nn.Conv2d | nn.Conv3d | None:
     """It hints at what a model takes that does not say."""
     return next((layer for layer in module.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d)), None)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """For a trial of the model in eval mode, which leaves no trace."""
+    with preserved(module), seeded(0), torch.no_grad():
+        for layer in module.modules():
+            layer.training = False
+        yield
 
 
 def comes_from(module: nn.Module, library: str) -> bool:

@@ -261,7 +261,7 @@ def _curves(config: Config) -> Sequence[str]:
 
 
 def _input_layer(setup: Setup) -> str | None:
-    if any(tensor.is_floating_point() for tensor in setup.examples[0].inputs):
+    if any(tensor.is_floating_point() or tensor.is_complex() for tensor in setup.examples[0].inputs):
         return ROOT
     return setup.layers.name_of(token_embedding(setup.layers.model))
 

@@ -30,7 +30,8 @@ class BatchFunction:
         self.point = result.tensors[source].tensor.to(engine.placement.dtype)
         self.axes = result.tensors[source].axes
         at_once = min(strategy.batch_size, strategy.batch_limit)
-        self.copies = 1 if engine.diagnosis.batching.coupled else max(at_once // len(self.batch), 1)
+        self.coupled = bool(engine.diagnosis.batching.coupled)
+        self.copies = 1 if self.coupled else max(at_once // len(self.batch), 1)
 
     def target(self, points: Tensor, owners: Tensor) -> Tensor:
         """Of the model as it is, with no rewrite and in full precision, since captum may hook its layers."""
@@ -65,7 +66,8 @@ class BatchFunction:
         given, taps = batch, engine.taps(batch, strategy)
         points = points.clone()  # the model may write to it
         if self._source.layer == ROOT:
-            first = next(tensor for tensor in batch.inputs if tensor.is_floating_point())
+            first = next(tensor for tensor in batch.inputs if tensor.is_floating_point() or tensor.is_complex())
+            points = torch.view_as_complex(points.contiguous()) if first.is_complex() else points
             given = batch.map_inputs(lambda tensor: points if tensor is first else tensor)
         else:
             taps.append(Replace({self._source: lambda _: points}, strategy.repairs))

@@ -1,9 +1,12 @@
 """The plan of a job: which runs share a pass, and what each pass will do. All that cannot work is refused here."""
 
+import hashlib
 import json
+import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from hookrun.attribution.methods import find_method
@@ -11,7 +14,7 @@ from hookrun.capturing.rewrites import RewriteOptions
 from hookrun.capturing.taps import Wanted
 from hookrun.common.messages import RunLabels, log, some
 from hookrun.common.records import Chunk, Column, Findings, Key, PassRecord, RunRecord
-from hookrun.common.schema import PER_RUN, Run
+from hookrun.common.schema import PER_RUN, Config, Run
 from hookrun.common.usercode import source_digest
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed
@@ -231,6 +234,7 @@ def _run_record(
     depths = {layer: depth for depth, (layer, call) in enumerate(diagnosis.returned) if call == 0}
     own = {
         "target_sha256": source_digest(target) if ":" in target else None,
+        "attribution_sha256": _attribution_digests(run.config),
         "logits": diagnosis.targets[request.variant].readout.logits,
         "outline": setup.layers.outline(layers)
         | {"depth": {n: depths[at] for n, at in layers.items() if at in depths}},
@@ -239,3 +243,11 @@ def _run_record(
     kinds = tuple(dict.fromkeys(kind for output in outputs for kind in output.kinds))
     tags = _tags(request.form, request.variant, diagnosis)
     return RunRecord(run.index, run.overrides, run.yaml, shared | own, layers, kinds, tags, run.config.compression)
+
+
+def _attribution_digests(config: Config) -> dict[str, str | None]:
+    """Of the user's attribution functions, and of the files that options name, such as baselines."""
+    options = (value for options in config.attribution_options.values() for value in options.values())
+    files = [Path(value).expanduser() for value in options if isinstance(value, str)]
+    digests = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files if os.path.isfile(file)}
+    return {name.rpartition(":")[2]: source_digest(name) for name in config.attribution if ":" in name} | digests

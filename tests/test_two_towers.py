@@ -1,0 +1,45 @@
+"""Image-and-text models, against transformers on each sample alone."""
+
+import pytest
+import torch
+from intake import save_pictures
+from PIL import Image
+from tiny_hf import save_two_towers
+
+import hookrun
+
+PROMPTS = ["a cat", "the dogs ran on a mat", "mat"]
+LAYER = "vision_model.encoder.layers.0"
+
+
+def assert_close(stored, true):
+    torch.testing.assert_close(torch.as_tensor(stored), true.detach(), rtol=1e-3, atol=1e-5)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return save_pictures(tmp_path / "photos", "mat/0.png", "mat/1.png", "a cat/2.png")
+
+
+@pytest.mark.parametrize(("family", "padding"), [("CLIP", {"padding": True}), ("Siglip", {"padding": "max_length"})])
+def test_prompts_make_a_classifier(tmp_path, photos, record, family, padding):
+    model, processor = save_two_towers(tmp_path / "model", family)
+    keys = {"model.name": str(tmp_path / "model"), "prompts": PROMPTS, "target": "label", "layers": LAYER}
+    results, seen = record("hf", photos, **keys), []
+    model.get_submodule(LAYER).register_forward_hook(lambda _, __, output: seen.append(output))
+    for row, (name, label) in enumerate(zip(results.samples["id"][:], [0, 2, 2], strict=True)):
+        given = processor(text=PROMPTS, images=Image.open(photos / name), max_length=9, **padding, return_tensors="pt")
+        logit = model(**given).logits_per_image[0, label]
+        assert_close(results.samples["target"][row], logit)
+        assert_close(results[LAYER].gradient[row], torch.autograd.grad(logit, seen[-1])[0][0])
+
+
+def test_what_prompts_cannot_do_is_refused(tmp_path, photos, record):
+    save_two_towers(tmp_path / "model")
+    keys = {"model.name": str(tmp_path / "model")}
+    with pytest.raises(hookrun.BadInput, match="Give prompts="):
+        record("hf", photos, **keys)
+    with pytest.raises(hookrun.BadInput, match="has 12 tokens"):
+        record("hf", photos, prompts=["cat " * 10], **keys)
+    with pytest.raises(hookrun.BadInput, match="scores pictures against texts"):
+        record("lstm", prompts=PROMPTS)
