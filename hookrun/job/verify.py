@@ -125,9 +125,9 @@ class _Comparison:
                 for key, column in chunk.columns.items():
                     limit = self._tolerance(key)
                     for label, array in counterparts(key, column.values.dtype.kind == "f"):
-                        gaps = [(np.inf, 1.0)] * len(rows) if array is None else _gaps(column.values, array, rows)
+                        found = [(np.inf, 1.0)] * len(rows) if array is None else _gaps(column.values, array, rows)
                         errors.setdefault(label, []).extend(
-                            (row, *gap, limit) for row, gap in zip(rows, gaps, strict=True)
+                            (row, *gap, limit) for row, gap in zip(rows, found, strict=True)
                         )
                 self.rows += len(chunk.indices)
                 bar.update(len(chunk.indices))

@@ -3,14 +3,16 @@
 import base64
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.common.verdicts import module_name
+from hookrun.report.windows import Tiling, covers, find_tiling
 from hookrun.store import Array, RunResults
 
 Floats = NDArray[np.float32]
@@ -19,6 +21,8 @@ MOST_SAMPLES = 16
 WHOLE_MODEL = "(input)"
 NOT_FINITE = 255  # the other bytes run from a map's low end to its high end
 _LONGEST_SIDE = 112
+_ROUNDING = 1e-4  # values that differ by less than this share of their size are one value
+_WINDOWED = ["window", "head", "query", "key"]
 _NOT_MAPS = ("input", "input_gradient", "attention_gradient", "fired")
 
 
@@ -37,38 +41,82 @@ class Drawing:
     caption: str
     rank: int  # where not all fit on the page, the lowest ranks are kept
     project: Callable[["Drawing", Floats], list[Floats]]  # from one sample's tensor to its maps, one a head
+    on_picture: bool = True  # False where the map's positions are not known to be the picture's
 
     @property
     def follows_target(self) -> bool:
         return re.split(r"[ .:]", self.method)[0] not in ("activation", "attention", "rollout")
 
     @property
-    def samples(self) -> int:
-        return min(MOST_SAMPLES, len(self.array))
-
-    @property
     def bytes_to_read(self) -> int:
-        return self.samples * row_bytes(self.array)
+        return min(MOST_SAMPLES, len(self.array)) * row_bytes(self.array)
 
     def render(self) -> dict[str, Any]:
-        """For each sample, a map for each head; the first is the mean of the others."""
-        maps = [self.project(self, np.asarray(self.array.row(sample), np.float32)) for sample in range(self.samples)]
+        """For each sample shown that fired, a map for each head; the first is the mean of the others."""
+        fired = fired_flags(self.run, self.layer, self.array)
+        maps = [
+            self.project(self, np.asarray(self.array.row(row), np.float32)) if fired is None or fired[row] else []
+            for row in shown_rows(self.run)
+        ]
         signed = any((head < 0).any() for heads in maps for head in heads)
-        return {"signed": signed, "samples": [[_quantise(head, signed) for head in heads] for heads in maps]}
+        rounding = max(_ROUNDING, 2 * float(np.finfo(self.array.dtype).eps))
+        samples = [[_quantise(head, signed, rounding) for head in heads] for heads in maps]
+        return {"signed": signed, "samples": samples}
+
+
+def shown_rows(run: RunResults) -> list[int]:
+    """The rows that have a preview. With no pictures, a few spread over the file."""
+    if "image" in run.previews:
+        return preview_rows(run)[:MOST_SAMPLES]
+    samples = sample_count(run)
+    return list(np.linspace(0, samples - 1, min(samples, MOST_SAMPLES)).round().astype(int).tolist())
+
+
+def preview_rows(run: RunResults) -> list[int]:
+    """The row of each preview. A file that does not say has those of its first rows."""
+    if "row" in run.previews:
+        return list(run.previews["row"][:].tolist())
+    return list(range(len(run.previews["image"]))) if "image" in run.previews else []
+
+
+def sample_count(run: RunResults) -> int:
+    return len(run.samples["id"]) if "id" in run.samples else 0
+
+
+def fired_flags(run: RunResults, layer: str, array: Array) -> Array | None:
+    """For a tensor that exists for some samples only, a flag for each."""
+    tensors, name = run.attributions if layer == WHOLE_MODEL else run[layer], array.path.rpartition("/")[2]
+    rows = run.rows_of("" if layer == WHOLE_MODEL else layer)
+    is_partial = any(row.status == "partial" and name in (row.tensor, row.kind) for row in rows)
+    flags = (tensors[flag] for flag in (f"{name}_fired", "fired") if flag in tensors)
+    return next(flags, None) if is_partial else None
+
+
+def group_runs(runs: Iterable[RunResults], *keys: str) -> list[list[RunResults]]:
+    """The sets of runs whose configs differ in these keys alone."""
+    groups: dict[str, list[RunResults]] = {}
+    for run in runs:
+        groups.setdefault(re.sub(rf"(?m)^({'|'.join(keys)}):.*(\n[ -].*)*", "", run.config), []).append(run)
+    return list(groups.values())
 
 
 def drawings(run: RunResults) -> Iterator[Drawing]:
     """Every way to draw the run's stored tensors."""
+    is_shifted = cache(partial(_shifts_windows, run))
     for method, array in run.attributions.items():
         if _is_tensor(method, array):
-            yield Drawing(run, WHOLE_MODEL, method, array, "Summed over any channels or features.", 1, _summed)
+            yield Drawing(
+                run, WHOLE_MODEL, method, array, "Summed over any channels, features, frames or slices.", 1, _summed
+            )
     for layer, tensors in sorted(run.layers().items(), key=lambda entry: depth(run, entry[0])):
         for name, array in tensors.items():
             kind = name.partition(".")[0]
             is_link = any(other.startswith(f"{name}.") for other in tensors)
             if kind in _NOT_MAPS or is_link or not _is_tensor(name, array):
                 continue
-            if kind == "attention" or (kind == "activation" and axis_names(array)[-2:] == ["query", "key"]):
+            if kind == "attention" and axis_names(array) == _WINDOWED:
+                yield _window_drawing(run, layer, name, array, is_shifted)
+            elif kind == "attention" or (kind == "activation" and axis_names(array)[-2:] == ["query", "key"]):
                 yield from _attention_drawings(run, layer, name, array)
             elif kind not in ("activation", "gradient"):
                 yield Drawing(run, layer, name, array, "At the layer's own resolution.", 0, _summed)
@@ -78,7 +126,8 @@ def drawings(run: RunResults) -> Iterator[Drawing]:
 
 
 def _is_tensor(name: str, array: Array) -> bool:
-    return array.ndim > 1 and array.dtype.kind == "f" and not name.endswith(("_shape", "_fired"))
+    is_own = "/" not in name and not name.endswith(("_shape", "_fired"))  # and not a summary, or a tensor's sizes
+    return is_own and array.ndim > 1 and array.dtype.kind == "f"
 
 
 def _attention_drawings(run: RunResults, layer: str, name: str, array: Array) -> Iterator[Drawing]:
@@ -96,10 +145,7 @@ def _attention_drawings(run: RunResults, layer: str, name: str, array: Array) ->
 def _attention_from(query: int | None) -> Callable[[Drawing, Floats], list[Floats]]:
     def project(drawing: Drawing, values: Floats) -> list[Floats]:
         if values.ndim != 3:
-            raise CannotDraw(
-                "This attention comes window by window, and the file does not say where each window lies. "
-                "attribution=gradcam draws such a model."
-            )
+            raise CannotDraw("Its axes are not known to be heads, queries and keys.")
         rows = values.mean(1) if query is None or not values.size else values[:, query]
         attrs = drawing.array.attrs
         return [_on_grid(head, attrs) for head in (rows.mean(0), *rows)]
@@ -107,12 +153,56 @@ def _attention_from(query: int | None) -> Callable[[Drawing, Floats], list[Float
     return project
 
 
+def _window_drawing(run: RunResults, layer: str, name: str, array: Array, is_shifted: Callable[[], bool]) -> Drawing:
+    """Over the picture only where a mask shows that the model cuts its windows side by side, as Swin does."""
+    tiling, picture = _tiling(run, array), _picture_size(run)
+    placed = bool(tiling and picture and covers(tiling, picture) and (tiling.shift or is_shifted()))
+
+    def project(_: Drawing, values: Floats) -> list[Floats]:
+        if tiling is None or values.shape != array.shape[1:]:
+            raise CannotDraw("Its windows are not squares of one size. attribution=gradcam draws such a model.")
+        rows = values.mean(2).swapaxes(0, 1)
+        return [tiling.assemble(head) for head in (rows.mean(0), *rows)]
+
+    caption = "The mean over the queries of each window."
+    if tiling and tiling.shift:
+        caption += f" The windows are shifted by {tiling.shift} tokens, as their mask shows."
+    if not placed:
+        caption += " The file does not show where each window lies, so they are drawn in rows, below the picture."
+    return Drawing(run, layer, f"{name}: all queries", array, caption, 2, project, placed)
+
+
+def _tiling(run: RunResults, array: Array) -> Tiling | None:
+    return find_tiling(array[0], _picture_size(run) or (1, 1))
+
+
+def _shifts_windows(run: RunResults) -> bool:
+    stored = (tensors["attention"] for tensors in run.layers().values() if "attention" in tensors)
+    tilings = (_tiling(run, array) for array in stored if axis_names(array) == _WINDOWED)
+    return any(tiling and tiling.shift for tiling in tilings)
+
+
+def _picture_size(run: RunResults) -> tuple[int, int] | None:
+    """As the model saw it. Without a crop, that is the previews' size, unless they were shrunk."""
+    size = (run.provenance.get("model", {}).get("preprocessing") or {}).get("size")
+    if not (isinstance(size, list) and len(size) == 2) and "image" in run.previews:
+        size = list(run.previews["image"].shape[2:])
+    return (size[0], size[1]) if isinstance(size, list) and len(size) == 2 else None
+
+
+def resolution(array: Array) -> str:
+    """How many positions a map has: `7×7`, or `tokens`."""
+    axes, grid = axis_names(array), array.attrs.get("grid")
+    sizes = grid or [array.shape[axis + 1] for axis in _position_axes(axes)]
+    return "tokens" if "token" in axes and not grid else "×".join(map(str, sizes)) or "unknown"
+
+
 def _position_axes(axes: list[str]) -> list[int]:
     if "window" in axes:
         return []
     if "height" in axes and "width" in axes:
         return [axes.index("height"), axes.index("width")]
-    return [axes.index("token")] if "token" in axes else []
+    return [axes.index(name) for name in ("token", "time") if name in axes][:1]
 
 
 def _by_position(drawing: Drawing, values: Floats) -> Floats:
@@ -125,11 +215,16 @@ def _by_position(drawing: Drawing, values: Floats) -> Floats:
 
 
 def _summed(drawing: Drawing, values: Floats) -> list[Floats]:
-    return [_on_grid(_by_position(drawing, values).sum(-1), drawing.array.attrs)]
+    return [_laid_out(_by_position(drawing, values).sum(-1), drawing.array)]
 
 
 def _length(drawing: Drawing, values: Floats) -> list[Floats]:
-    return [_on_grid(np.linalg.norm(_by_position(drawing, values), axis=-1), drawing.array.attrs)]
+    return [_laid_out(np.linalg.norm(_by_position(drawing, values), axis=-1), drawing.array)]
+
+
+def _laid_out(values: Floats, array: Array) -> Floats:
+    """A map over time is a strip: it has too many positions to name each."""
+    return values[None] if values.ndim == 1 and "time" in axis_names(array) else _on_grid(values, array.attrs)
 
 
 def _on_grid(values: Floats, attrs: dict[str, Any]) -> Floats:
@@ -147,25 +242,45 @@ def _shrink(values: Floats) -> Floats:
     return values
 
 
-def _quantise(values: Floats, signed: bool) -> dict[str, Any]:
-    values = _shrink(values) if values.ndim == 2 else values
-    finite = np.isfinite(values)
-    if not finite.any():
-        return {"shape": values.shape, "range": None, "bytes": ""}
-    known = values[finite].astype(np.float64)
-    low, high = float(known.min()), float(known.max())
-    # A few extreme pixels of a gradient map would leave all the others in one colour.
-    top = (float(np.percentile(np.abs(known), 99)) if known.size > 4096 else 0) or max(abs(low), abs(high))
-    bottom = -top if signed else min(low, top)
-    scaled = np.clip((np.where(finite, values, bottom).astype(np.float64) - bottom) / (top - bottom or 1), 0, 1)
-    levels = np.where(finite, np.rint(scaled * 254) if top else 127 * signed, NOT_FINITE).astype(np.uint8)
-    shown = [float(f"{value:.3g}") for value in (low, high)]
-    return {
-        "shape": values.shape,
-        "range": shown,
-        "flat": low == high,
-        "bytes": base64.b64encode(levels.tobytes()).decode(),
-    }
+def _quantise(values: Floats, signed: bool, rounding: float = _ROUNDING) -> dict[str, Any]:
+    """A map as bytes, with the words that say which values its colours stand for."""
+    shrunk = _shrink(values) if values.ndim == 2 else values
+    finite = np.isfinite(shrunk)
+    known = shrunk[finite].astype(np.float64)
+    levels, words, is_flat = np.full(shrunk.shape, 127.0 * signed), "no finite value", True
+    if known.size:
+        low, high = float(known.min()), float(known.max())
+        largest = max(abs(low), abs(high))
+        is_flat = high - low <= rounding * largest
+        words = f"{(low + high) / 2:.4g} everywhere" + (f", to within {high - low:.1g}" if high > low else "")
+        if not is_flat:
+            # A few extreme pixels of a gradient map would leave all the others in one colour.
+            top = float(np.percentile(np.abs(known), 99)) if known.size > 4096 else largest
+            top = top if top - (0 if signed else low) > rounding * largest else largest
+            bottom = -top if signed else low
+            levels[finite] = np.rint(254 * np.clip((known - bottom) / (top - bottom), 0, 1))
+            words = _span(bottom, top)
+            if _span(low, high) != words:
+                words = f"colours {words}{', clipped' if top < largest else ''}; values {_span(low, high)}"
+        if shrunk.shape != values.shape:
+            words += f"; averaged down to {shrunk.shape[0]}×{shrunk.shape[1]}"
+    if not finite.all():
+        words += "; magenta is not finite"
+    encoded = base64.b64encode(np.where(finite, levels, NOT_FINITE).astype(np.uint8).tobytes()).decode()
+    return {"shape": shrunk.shape, "range": words, "flat": is_flat, "bytes": encoded}
+
+
+def _span(low: float, high: float) -> str:
+    """With enough digits to tell the two ends apart."""
+    digits = 3 + max(0, int(math.log10(max(abs(low), abs(high)) / (high - low))))
+    return f"{low:.{digits}g} to {high:.{digits}g}"
+
+
+def colours(signed: bool) -> list[list[int]]:
+    """Red, green and blue for each level of a map."""
+    from matplotlib import colormaps
+
+    return list(colormaps["RdBu_r" if signed else "turbo"](np.linspace(0, 1, 255), bytes=True)[:, :3].tolist())
 
 
 def axis_names(array: Array) -> list[str]:

@@ -5,28 +5,31 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
-import numpy as np
 from markupsafe import Markup
 
 import hookrun
 from hookrun.common.messages import RunLabels, count, printable_lines, some
 from hookrun.errors import BadInput, RunFailed
+from hookrun.report.charts import effect_charts, lens_charts
+from hookrun.report.effects import edit_effects, effect_notes, effect_table, estimate_note
+from hookrun.report.estimates import Columns
+from hookrun.report.maps import sample_count
+from hookrun.report.scores import CURVES, map_scores, verdicts
 from hookrun.report.sizes import sizes_by_depth
 from hookrun.report.terminal import by_cause, untrained_models
-from hookrun.report.viewer import sample_count, viewer_data
-from hookrun.store import Results, RunResults
+from hookrun.report.units import unit_data
+from hookrun.report.viewer import target_name, viewer_data
+from hookrun.store import Results
 
 _SIGNATURE = b'<meta name="generator" content="hookrun'
 _MOST_RUNS = 500
 _MOST_CHARACTERS = 4000
-_MOST_METRICS = 2000
-_MOST_VALUES = 200_000
 _MOST_PROVENANCE_ROWS = 200
 
 
@@ -60,13 +63,25 @@ def render_page(results: Results) -> str:
     labels = {run.index: label(run) for run in runs}
     assets = resources.files("hookrun.report") / "assets"
     script = (assets / "page.js").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
+    loader = jinja2.FunctionLoader(lambda name: (assets / name).read_text("utf-8"))
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True
+    )
     environment.filters.update(counted=count, some=some)
-    environment.globals["provenance_table"] = provenance_table
+    shown_by_template = (
+        effect_charts,
+        effect_notes,
+        effect_table,
+        estimate_note,
+        provenance_table,
+        target_name,
+        verdicts,
+    )
+    environment.globals.update({function.__name__: function for function in shown_by_template})
     models = [model if isinstance(model := run.provenance.get("model"), dict) else {} for run in runs]
     series, layers_left_out = sizes_by_depth(runs)
-    metric_names, scores = metric_table(runs)
-    return environment.from_string((assets / "page.html").read_text("utf-8")).render(
+    columns = Columns()
+    return environment.get_template("page.html").render(
         version=hookrun.__version__,
         style=Markup((assets / "page.css").read_text("utf-8")),
         script=Markup(script),
@@ -84,8 +99,12 @@ def render_page(results: Results) -> str:
         viewer=viewer_data(runs, labels),
         series=series,
         layers_left_out=layers_left_out,
-        metric_names=metric_names,
-        scores=scores,
+        scores=map_scores(runs),
+        curves=CURVES,
+        accuracies={run.index: found for run in runs if (found := columns.accuracy(run))},
+        effects=edit_effects(results),
+        lenses=lens_charts(results.runs, label),
+        units=unit_data(runs, labels),
     )
 
 
@@ -96,34 +115,11 @@ def _as_text(value: Any) -> Any:
     return printable_lines(value[:_MOST_CHARACTERS]) + "…" * (len(value) > _MOST_CHARACTERS)
 
 
-class Scores(NamedTuple):
-    """The mean of each metric over the samples, for one map."""
-
-    run: int
-    layer: str
-    method: str
-    means: dict[str, float]
-
-
-def metric_table(runs: Sequence[RunResults]) -> tuple[list[str], list[Scores]]:
-    """The names of the metrics, and a row for each map."""
-    rows: dict[tuple[int, str, str], Scores] = {}
-    stored = [(run, path) for run in runs for path in run.metrics if not path.endswith("_fired")]
-    for run, path in stored[:_MOST_METRICS]:
-        array = run.metrics[path]
-        if array.ndim == 1 and array.dtype.kind == "f":
-            layer, _, name = path.rpartition("/")
-            method, _, metric = name.rpartition(".")
-            values = np.asarray(array[:: len(array) // _MOST_VALUES + 1], np.float64)
-            finite = values[np.isfinite(values)]
-            row = rows.setdefault((run.index, layer, method), Scores(run.index, layer, method, {}))
-            row.means[metric] = float(finite.mean()) if finite.size else float("nan")
-    return sorted({metric for row in rows.values() for metric in row.means}), list(rows.values())
-
-
 def provenance_table(provenance: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Nested provenance as dotted names, each with its value."""
-    shown = {name: value for name, value in provenance.items() if name not in ("job", "outline")}  # for programs
+    shown = {
+        name: value for name, value in provenance.items() if name not in ("job", "outline", "swept")
+    }  # for programs
     return list(_flatten(shown, ""))[:_MOST_PROVENANCE_ROWS]
 
 

@@ -1,14 +1,13 @@
 """How large activations and gradients are, layer by layer, from a bounded sample of rows."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from hookrun.common.messages import RunLabels
-from hookrun.report.maps import axis_names, depth, row_bytes
+from hookrun.report.maps import axis_names, depth, fired_flags, group_runs, row_bytes
 from hookrun.store import RunResults
 
 KINDS = ("activation", "gradient")
@@ -58,13 +57,8 @@ def sizes_by_depth(runs: Sequence[RunResults]) -> tuple[list[Series], int]:
 
 
 def _series(runs: Sequence[RunResults]) -> list[Series]:
-    by_config: dict[str, Series] = {}
-    for run in runs:
-        by_config.setdefault(re.sub(r"(?m)^layers:.*(\n[ -].*)*", "", run.config), Series()).runs.append(run)
     label = RunLabels(runs)
-    for series in by_config.values():
-        series.label = label(*series.runs)
-    return list(by_config.values())
+    return [Series(group, label(*group)) for group in group_runs(runs, "layers")]
 
 
 def _by_depth(runs: Sequence[RunResults]) -> list[tuple[RunResults, str]]:
@@ -75,7 +69,7 @@ def _by_depth(runs: Sequence[RunResults]) -> list[tuple[RunResults, str]]:
 def _measure_layer(run: RunResults, layer: str, share: int) -> Iterator[tuple[str, Size]]:
     tensors = run[layer]
     for kind in KINDS:
-        rows = [row for row in run.rows if row.layer == layer and row.kind == kind]
+        rows = [row for row in run.rows_of(layer) if row.kind == kind]
         stored = [row for row in rows if row.tensor in tensors]
         if stored and row_bytes(tensors[stored[0].tensor]) <= _MAX_ROW_BYTES:
             with np.errstate(all="ignore"):
@@ -89,7 +83,7 @@ def _measure_layer(run: RunResults, layer: str, share: int) -> Iterator[tuple[st
 def _measure(run: RunResults, layer: str, name: str, share: int) -> Size:
     tensors = run[layer]
     array, axes = tensors[name], axis_names(tensors[name])
-    flags = next((tensors[flag] for flag in (f"{name}_fired", "fired") if flag in tensors), None)
+    flags = fired_flags(run, layer, array)
     fired = np.arange(len(array)) if flags is None else np.flatnonzero(flags[:])
     affordable = min(_MOST_ROWS, _ROWS_IN_ALL // share, _READ_BYTES // share // (row_bytes(array) + 1))
     chosen = fired[np.linspace(0, len(fired) - 1, min(len(fired), max(1, affordable))).astype(int)]

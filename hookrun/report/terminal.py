@@ -9,6 +9,8 @@ from typing import Any
 
 from hookrun.common.messages import RunLabels, count, printable, some, table, wrap
 from hookrun.common.verdicts import ReportRow
+from hookrun.report.effects import edit_effects, effect_lines
+from hookrun.report.estimates import Columns
 from hookrun.store import Array, Results, RunResults
 
 MOST_ROWS = 40
@@ -52,7 +54,7 @@ def untrained_models(runs: Iterable[RunResults]) -> list[str]:
 
 
 def report_lines(results: Results, *, everything: bool = False) -> Iterator[str]:
-    """What fired and what did not. A long report is summed up by cause, unless `everything` is asked for."""
+    """What fired and what did not, then the accuracy or the effects. Short of `everything`, a long one is summed up."""
     rows, sweep = results.rows, len(results.runs) > 1
     if sweep:
         label = RunLabels(results.runs)
@@ -87,6 +89,22 @@ def report_lines(results: Results, *, everything: bool = False) -> Iterator[str]
     if untrained := untrained_models(results.runs):
         yield from wrap(f"RANDOM WEIGHTS in {some(untrained)}: the values say nothing about a trained model.")
     yield from wrap(_totals(rows))
+    if effects := edit_effects(results):
+        yield ""
+        yield from effect_lines(effects, everything=everything)
+    else:
+        yield from _accuracy_lines(results.runs if everything else results.runs[:MOST_ROWS], len(results.runs))
+
+
+def _accuracy_lines(runs: Sequence[RunResults], total: int) -> Iterator[str]:
+    columns = Columns()
+    by_accuracy: dict[str, list[int]] = {}
+    for run in runs:
+        if accuracy := columns.accuracy(run):
+            by_accuracy.setdefault(accuracy.in_words, []).append(run.index)
+    for words, indices in by_accuracy.items():
+        which = "" if len(indices) == total else f" of run{'s' * (len(indices) > 1)} {some(indices, 6)}"
+        yield from wrap(f"Accuracy{which}: {words}.")
 
 
 def _causes(cause: str) -> str:

@@ -1,4 +1,4 @@
-"""The data behind the page's viewer: the first samples and their maps, within a fixed size however large the file."""
+"""The data behind the page's viewer: a few samples and their maps, within a fixed size however large the file."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from hookrun.common.messages import printable
-from hookrun.report.maps import MOST_SAMPLES, CannotDraw, drawings
+from hookrun.report.maps import MOST_SAMPLES, CannotDraw, colours, depth, drawings, group_runs, preview_rows, shown_rows
 from hookrun.store import RunResults
 
 _PAGE_BYTES = 6_500_000
@@ -47,6 +47,10 @@ def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str,
     """What page.js draws. `labels` names the runs, by index."""
     pool, read_bytes_left = _Pool(), _READ_BYTES
     galleries: dict[int, int | None] = {}
+    # The menus of methods and layers reach across the runs of one family.
+    families = {
+        run.index: group[0].index for group in group_runs(runs, "layers", "attribution", "hook") for run in group
+    }
     found = [drawing for run in runs for drawing in drawings(run)]
     maps: dict[int, dict[str, Any]] = {}
     for place, drawing in sorted(enumerate(found), key=lambda item: item[1].rank)[:_MOST_MAPS]:
@@ -57,9 +61,11 @@ def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str,
             continue
         read_bytes_left -= drawing.bytes_to_read
         if index not in galleries:
-            galleries[index] = pool.add(first_samples(drawing.run))
+            galleries[index] = pool.add(shown_samples(drawing.run))
         entry: dict[str, Any] = {"run": index, "layer": printable(drawing.layer), "method": printable(drawing.method)}
         entry |= {"caption": drawing.caption, "rank": drawing.rank, "gallery": galleries[index]}
+        entry |= {"family": families[index], "onPicture": drawing.on_picture}
+        entry["depth"] = min(depth(drawing.run, drawing.layer), 1e9)
         entry["target"] = target_name(drawing.run) if drawing.follows_target else ""
         try:
             with np.errstate(all="ignore"):
@@ -72,44 +78,35 @@ def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str,
         "maps": [maps[place] for place in sorted(maps)],
         "leftOut": len(found) - len(maps),
         "pool": pool.values,
-        "runs": {index: printable(labels[index])[:200] for index in galleries},
-        "colours": {"plain": _colours("turbo"), "signed": _colours("RdBu_r")},
+        "runs": {index: printable(labels[index])[:2000] for index in galleries},
+        "colours": {"plain": colours(signed=False), "signed": colours(signed=True)},
     }
 
 
-def _colours(name: str) -> list[list[int]]:
-    from matplotlib import colormaps
-
-    return list(colormaps[name](np.linspace(0, 1, 255), bytes=True)[:, :3].tolist())
-
-
-def sample_count(run: RunResults) -> int:
-    return len(run.samples["id"]) if "id" in run.samples else 0
-
-
-def first_samples(run: RunResults) -> list[dict[str, Any]]:
+def shown_samples(run: RunResults) -> list[dict[str, Any]]:
     """For each, its picture or its tokens, and its caption."""
-    return [_sample(run, index) for index in range(min(MOST_SAMPLES, sample_count(run)))]
+    pictures = previews(run)
+    return [_sample(run, row) | ({"picture": pictures[row]} if row in pictures else {}) for row in shown_rows(run)]
+
+
+def previews(run: RunResults) -> dict[int, str]:
+    """The pictures that the file has, as data URLs, by their row."""
+    rows = preview_rows(run)[:MOST_SAMPLES] if "image" in run.previews else []
+    return {row: _data_url(run.previews["image"].row(place)) for place, row in enumerate(rows)}
 
 
 def _sample(run: RunResults, index: int) -> dict[str, Any]:
-    sample: dict[str, Any] = {"id": _short(run.samples["id"][index])}
+    sample: dict[str, Any] = {"id": short(run.samples["id"][index])}
     for column, names in (("label", "class_names"), ("prediction", "output_names")):
-        if column in run.samples and run.samples[column].ndim == 1:
-            sample[column] = _class_name(run, names, run.samples[column][index])
-    if (
-        "label" in sample
-        and "prediction" in sample
-        and "class_names" not in run.samples
-        and "output_names" in run.samples
-    ):
+        if column in run.samples and run.samples[column].ndim == 1 and (value := run.samples[column][index]) != -1:
+            sample[column] = class_name(run, names, value)
+    has_bare_labels = "class_names" not in run.samples and "output_names" in run.samples
+    if "label" in sample and "prediction" in sample and has_bare_labels:
         sample["prediction"] += f" (class {run.samples['prediction'][index]})"  # to be compared with the label
     if "predicted_token" in run.samples:
-        sample["prediction"] = f"“{_short(run.samples['predicted_token'][index])}”"
-    if "image" in run.previews and index < len(run.previews["image"]):
-        sample["picture"] = _data_url(run.previews["image"].row(index))
+        sample["prediction"] = f"“{short(run.samples['predicted_token'][index])}”"
     if "tokens" in run.samples:
-        sample["tokens"] = [_short(token) for token in run.samples["tokens"].row(index)]
+        sample["tokens"] = [short(token) for token in run.samples["tokens"].row(index)]
     return sample
 
 
@@ -119,20 +116,20 @@ def target_name(run: RunResults) -> str:
         return "your own function"
     target = run.provenance.get("job", {}).get("config", {}).get("target", "")
     if isinstance(target, int):
-        return _class_name(run, "output_names", np.int64(target))
-    return _TARGETS.get(target) or _short(target)
+        return class_name(run, "output_names", np.int64(target))
+    return _TARGETS.get(target) or short(target)
 
 
-def _short(text: object) -> str:
+def short(text: object) -> str:
     shown = printable(text)
     return shown if len(shown) <= _MOST_CHARACTERS else shown[:_MOST_CHARACTERS] + "…"
 
 
-def _class_name(run: RunResults, names: str, value: Any) -> str:
+def class_name(run: RunResults, names: str, value: Any) -> str:
     is_index = isinstance(value, np.integer)
     if is_index and names in run.samples and 0 <= value < len(run.samples[names]):
-        return _short(run.samples[names][value])
-    return f"class {value}" if is_index else f"{value:.4g}" if isinstance(value, np.floating) else _short(value)
+        return short(run.samples[names][value])
+    return f"class {value}" if is_index else f"{value:.4g}" if isinstance(value, np.floating) else short(value)
 
 
 def _data_url(pixels: Any) -> str:

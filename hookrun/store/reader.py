@@ -85,6 +85,10 @@ class RunResults:
                 layers.setdefault(row.layer, []).append(row)
         return layers
 
+    def rows_of(self, layer: str) -> list[ReportRow]:
+        """The report's rows of one layer. Those of the model's input have an empty name."""
+        return self._rows_by_layer.get(layer, []) if layer else [row for row in self.rows if not row.layer]
+
     def layers(self, pattern: str | Iterable[str] | None = None) -> dict[str, Tensors]:
         """The tensors of each layer that the run asked for, skipped ones included, by the layer's name.
 

@@ -6,10 +6,13 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import scipy.stats
+import torch
 
 from hookrun.report import viewer
 from hookrun.report.maps import NOT_FINITE, _quantise, drawings
-from hookrun.report.page import metric_table, render_page
+from hookrun.report.page import render_page
+from hookrun.report.scores import map_scores
 from hookrun.report.sizes import sizes_by_depth
 from hookrun.store import open_results
 
@@ -43,7 +46,8 @@ def test_maps_are_the_stored_values_on_the_patch_grid(picture_sweep):
 
 def test_signs_and_bad_values_survive():
     frame = _quantise(np.array([-2, 0, 1, np.nan], np.float32), signed=True)
-    assert (levels(frame).tolist(), frame["range"]) == ([0, 127, 190, NOT_FINITE], [-2, 1])
+    assert levels(frame).tolist() == [0, 127, 190, NOT_FINITE]
+    assert frame["range"] == "colours -2 to 2; values -2 to 1; magenta is not finite"
     assert _quantise(np.zeros((300, 7), np.float32), signed=False)["flat"]
 
 
@@ -62,13 +66,27 @@ def test_sizes_leave_out_padding_and_mark_what_is_wrong(token_run, tmp_path):
     assert (first.dead, first.not_finite, second.dead, second.not_finite) == (4 / real.shape[1], False, 0, True)
 
 
-def test_metrics_are_means(picture_sweep):
+def test_a_gain_is_the_mean_lead_over_a_random_order(picture_sweep):
     with open_results(picture_sweep) as results:
-        names, rows = metric_table(results.runs)
-        expected = results.run(1).metrics["blocks.0.norm1/gradcam.deletion"][:].mean()
-    assert {"deletion", "deletion_random"} <= set(names)
-    [row] = [row for row in rows if row[:3] == (1, "blocks.0.norm1", "gradcam")]
-    assert row.means["deletion"] == pytest.approx(expected)
+        [row] = [row for row in map_scores(results.runs) if row.name == "gradcam at blocks.0.norm1 (run 1)"]
+        ours, random = (row.run.metrics[f"blocks.0.norm1/gradcam.deletion{end}"][:] for end in ("", "_random"))
+        assert row.resolution == "2×3"
+    assert row.gain("deletion")[:2] == pytest.approx(((random - ours).mean(), scipy.stats.sem(random - ours)), rel=1e-3)
+
+
+def test_shifted_windows_are_put_back_where_swin_cut_them(record):
+    from timm.models.swin_transformer import SwinTransformer, window_reverse
+
+    model = SwinTransformer((32, 48), embed_dim=8, depths=(2,), num_heads=(2,), window_size=4, num_classes=3)
+    keys = {"hook": "attention", "preprocess": {"size": [32, 48]}, "dataset": {"limit": 2}}
+    run = record(model, layers="layers.0.blocks.*.attn", **keys).run()
+    for drawing, block in zip(drawings(run), model.layers[0].blocks, strict=True):
+        received = torch.from_numpy(drawing.array[1, :, 1].mean(1)).reshape(-1, 4, 4, 1)
+        expected = window_reverse(received, (4, 4), 8, 12).roll(block.shift_size, (1, 2))[0, :, :, 0].numpy()
+        assert drawing.on_picture
+        np.testing.assert_allclose(levels(drawing.render()["samples"][1][2]), scaled(expected), atol=0.6)
+    [unshifted] = drawings(record(model, layers="layers.0.blocks.0.attn", **keys).run())
+    assert not unshifted.on_picture  # nothing in that file tells these windows from dilated ones
 
 
 def test_maps_that_do_not_fit_are_counted_and_attributions_stay(picture_sweep, monkeypatch):

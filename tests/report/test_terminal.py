@@ -1,15 +1,23 @@
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from report_helpers import NOISE, SOURCE, UNEDITED, edit_sweep
+from scipy.stats import sem
+from store_helpers import chunk, pass_record, sample_key, write_file
 
 from hookrun.common.messages import printable, table
 from hookrun.common.verdicts import ReportRow
 from hookrun.report.terminal import report_lines
+from hookrun.store import open_results
 
 FIX = "modes.force_grad=true 'layers=[" + ",".join(f"encoder.layers.{number}" for number in range(6)) + "]'"
 
 
 def lines(rows, **options):
-    run = SimpleNamespace(index=0, overrides=(), unreadable={}, provenance={})
+    run = SimpleNamespace(index=0, overrides=(), unreadable={}, provenance={}, rows=rows, samples={})
     return list(report_lines(SimpleNamespace(rows=rows, runs=[run]), **options))
 
 
@@ -64,3 +72,33 @@ def test_a_terminal_gets_a_long_message_wrapped_and_a_log_does_not(hookrun_cli, 
 def test_a_sweep_gives_each_warning_once(hookrun_cli):
     words = ["model=custom", "model.factory=hookrun.models.puzzles:Hooked", "layers=head", "dataset.limit=1"]
     assert hookrun_cli("-m", *words, "seed=0,1").err.count("ImageNet's usual preprocessing") == 1
+
+
+def test_an_edit_sweep_ends_with_its_largest_effects(hookrun_cli, tmp_path):
+    swept = {"edit.layer": ["a", "b"], "edit.head": range(6)}
+    path = edit_sweep(tmp_path / "a.h5", swept, lambda layer, head: {"a": 0.25, "b": -0.5}[layer] * head)
+    with open_results(path) as results:
+        *_, title, header, first, second = list(report_lines(results))[:-8]
+    assert title == "The 10 largest of 12 effects:"
+    assert header.split() == ["run", "edit.layer", "edit.head", "effect", "share", "accuracy"]
+    share = -2.5 / (SOURCE - UNEDITED).mean()  # the mean of the ratios would be over five times that
+    assert first.split() == ["11", "b", "5", "-2.50", "±", f"{sem(NOISE):.2f}", f"{share:+.0%}", "75.0%"]
+    assert second.split()[:4] == ["10", "b", "4", "-2.00"]
+    assert "estimate" not in hookrun_cli("show", path).out
+    estimated = hookrun_cli("show", edit_sweep(tmp_path / "b.h5", {"edit.unit": [0, 1]}, float, estimate=True)).out
+    assert "Each effect is an estimate" in estimated
+
+
+@pytest.mark.parametrize(
+    ("classes", "outputs", "expected"),
+    [
+        (None, None, "Accuracy: 50.0% (2 of 4 samples)."),
+        (["cat", "dog", "eel"], ["dog", "cat", "eel"], "Accuracy: 25.0% (1 of 4 samples)."),
+        (["cat", "dog"], ["tench", "goldfish", "shark"], "Accuracy: unknown"),
+        (["cat", "dog"], None, "Accuracy: unknown"),
+    ],
+)
+def test_the_accuracy_is_over_labelled_samples_and_by_name(hookrun_cli, tmp_path, classes, outputs, expected):
+    columns = {sample_key("label"): np.array([0, 1, 1, 0, -1]), sample_key("prediction"): np.array([0, 1, 0, 2, -1])}
+    record = replace(pass_record(5), class_names=classes, output_names=outputs)
+    assert expected in hookrun_cli("show", write_file(tmp_path / "a.h5", record, [chunk(range(5), columns)])).out

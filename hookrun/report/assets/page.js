@@ -16,47 +16,74 @@ function element(tag, className, ...children) {
 const breakable = (name) => name.split(/(?<=[._=/])/).flatMap((part) => [part, element("wbr", "")]);
 const distinct = (values) => [...new Set(values)];
 const best = (maps) => maps.reduce((first, map) => (map.rank < first.rank ? map : first));
-const headCount = (map) => data.pool[map.frames]?.samples[0]?.length ?? 1;
+const framesOf = (map) => data.pool[map.frames];
+const firstHeads = (map) => framesOf(map)?.samples.find((heads) => heads.length) ?? [];
+const isOverTokens = (map) => firstHeads(map)[0]?.shape.length === 1;
 const headName = (head) => (head ? `head ${head - 1}` : "mean of heads");
+const isSweep = Object.values(data.runs).some(Boolean);
 const runName = (run) => `${run}: ${data.runs[run]}`;
 
-// Fills a menu and returns its choice, which stays as it was if it is still on offer.
-function offer(id, values, fallback, name = String) {
+// What the reader asked for. A choice outlives menus that lack it, and the browser's history keeps it for Back.
+// The controls are set from it alone, never the other way round.
+const wanted = { lead: "method", opacity: 55, filter: "", ...history.state };
+const remember = () => history.replaceState(wanted, "");
+
+function offer(id, values, chosen, name = String) {
   const menu = $(id);
-  const chosen = values.find((value) => String(value) === menu.value) ?? fallback;
   menu.replaceChildren(...values.map((value) => new Option(name(value), value, false, value === chosen)));
   menu.disabled = values.length < 2;
-  menu.parentElement.hidden = values.length < 2 && id !== "method" && id !== "layer";
+  menu.parentElement.hidden = values.length < 2 && ["run", "head", "compare"].includes(id);
   return chosen;
 }
 
-// The maps to draw for each sample, as the menus stand.
+const wantedOf = (id, values) => values.find((value) => String(value) === String(wanted[id])) ?? values[0];
+
+// The maps that have as many of these values as possible, the first counting most.
+const narrowed = (maps, ...pairs) =>
+  pairs.reduce((left, [key, value]) => {
+    const kept = left.filter((map) => String(map[key]) === String(value));
+    return kept.length ? kept : left;
+  }, maps);
+
+const deepest = (maps) => maps.reduce((last, map) => (map.depth >= last.depth ? map : last));
+
+// The menu that was used last leads: choosing a layer or a method may move to the run of the sweep that has it.
+function chosenMap() {
+  const family = best(narrowed(data.maps, ["run", wanted.run])).family;
+  const keys = distinct([wanted.lead, "method", "layer", "run"]);
+  const close = narrowed(data.maps, ["family", family], ...keys.map((key) => [key, wanted[key]]));
+  return deepest(narrowed(close, ["method", best(close).method], ["layer", wanted.layer]));
+}
+
+// The maps to draw for each sample. It also sets the menus.
 function chosenViews() {
-  const run = offer("run", distinct(data.maps.map((map) => map.run)), best(data.maps).run, runName);
-  const ofRun = data.maps.filter((map) => map.run === run);
-  const method = offer("method", distinct(ofRun.map((map) => map.method)), best(ofRun).method);
-  const ofMethod = ofRun.filter((map) => map.method === method);
-  const layer = offer("layer", ofMethod.map((map) => map.layer), ofMethod.at(-1).layer);
-  const map = ofMethod.find((map) => map.layer === layer);
-  const heads = [...Array(headCount(map)).keys()];
-  const head = offer("head", heads, 0, headName);
+  const map = chosenMap();
+  const ofFamily = narrowed(data.maps, ["family", map.family]);
+  const ofMethod = narrowed(ofFamily, ["method", map.method]).sort((one, other) => one.depth - other.depth);
+  const heads = [...Array(firstHeads(map).length || 1).keys()];
+  const values = (key, maps) => distinct(maps.map((each) => each[key]));
+  offer("run", values("run", data.maps), map.run, runName);
+  offer("method", values("method", ofFamily), map.method);
+  offer("layer", values("layer", ofMethod), map.layer);
+  const head = offer("head", heads, wantedOf("head", heads), headName);
 
   const closestBy = (key, maps) =>
-    distinct(maps.map((map) => map[key])).map((value) => {
-      const alike = maps.filter((map) => map[key] === value);
-      return alike.find((map) => map.layer === layer) ?? alike.at(-1);
+    values(key, maps).map((value) => {
+      const alike = narrowed(maps, [key, value], ["layer", map.layer], ["run", map.run]);
+      return { map: deepest(alike), head };
     });
-  const sameSamples = (other) => data.pool[other.gallery][0]?.id === data.pool[map.gallery][0]?.id;
-  const ofOtherRuns = data.maps.filter((other) => other.method === method && sameSamples(other));
+  const ids = (each) => JSON.stringify(data.pool[each.gallery].map((sample) => sample.id));
+  const comparable = data.maps.filter((other) => other.method === map.method && ids(other) === ids(map));
   const views = {
     nothing: [{ map, head }],
-    runs: closestBy("run", ofOtherRuns).map((map) => ({ map, head, name: runName(map.run) })),
-    methods: closestBy("method", ofRun).map((map) => ({ map, head, name: `${map.method} · ${map.layer}` })),
-    layers: ofMethod.map((map) => ({ map, head, name: map.layer })),
-    heads: heads.map((head) => ({ map, head, name: headName(head) })),
+    runs: closestBy("family", comparable),
+    methods: closestBy("method", ofFamily),
+    layers: closestBy("layer", ofMethod),
+    heads: heads.map((head) => ({ map, head })),
   };
   const ways = Object.keys(views).filter((way) => way === "nothing" || views[way].length > 1);
-  return { map, views: views[offer("compare", ways, "nothing")] };
+  const way = offer("compare", ways, wantedOf("compare", ways));
+  return { map, way, views: views[way] };
 }
 
 function overlay(frame, levels, signed) {
@@ -64,7 +91,8 @@ function overlay(frame, levels, signed) {
   [canvas.height, canvas.width] = frame.shape;
   const pixels = new ImageData(canvas.width, canvas.height);
   const colours = signed ? data.colours.signed : data.colours.plain;
-  levels.forEach((level, at) => pixels.data.set([...(colours[level] ?? [255, 0, 255]), 255], 4 * at));
+  const colour = (level) => (level === NOT_FINITE ? [255, 0, 255, 255] : [...colours[level], frame.flat ? 0 : 255]);
+  levels.forEach((level, at) => pixels.data.set(colour(level), 4 * at));
   canvas.getContext("2d").putImageData(pixels, 0, 0);
   return canvas;
 }
@@ -75,37 +103,55 @@ function tokenTint(level, signed) {
   return `rgb(${strength < 0 ? "50 130 230" : "240 90 40"} / ${0.75 * Math.abs(strength)})`;
 }
 
+// A token with no text is the rest of a character, which then shows the colours of all its tokens.
 function tokens(sample, levels, signed) {
   const words = sample.tokens?.length === levels.length ? sample.tokens : null;
-  const spans = [...levels].map((level, at) => {
-    const span = element("span", "", words ? words[at].trim() || "␣" : String(at));
-    span.style.background = tokenTint(level, signed);
+  const pieces = [];
+  levels.forEach((level, at) => {
+    if (!(words?.[at] === "" && pieces.length)) pieces.push({ text: words ? words[at].trim() || "␣" : String(at), tints: [] });
+    pieces.at(-1).tints.push(tokenTint(level, signed));
+  });
+  const spans = pieces.map(({ text, tints }) => {
+    const span = element("span", "", text);
+    const stops = tints.map((tint, at) => `${tint} ${(100 * at) / tints.length}% ${(100 * (at + 1)) / tints.length}%`);
+    span.style.background = tints.length > 1 ? `linear-gradient(to right, ${stops})` : tints[0];
     return span;
   });
   return element("div", "tokens", ...spans);
 }
 
-function figure({ map, head, name }, index) {
+// Every map says which it is. What sets it apart from its neighbours is bold.
+function mapLabel(map, head, way) {
+  const parts = {
+    runs: isSweep ? `run ${way === "runs" ? runName(map.run) : map.run}` : "",
+    methods: map.method,
+    layers: map.layer,
+    heads: firstHeads(map).length > 1 ? headName(head) : "",
+  };
+  const named = Object.entries(parts).filter(([, text]) => text);
+  const nodes = named.map(([key, text]) => element(key === way ? "b" : "span", "", ...breakable(text)));
+  return element("div", "", ...nodes.flatMap((node) => [" · ", node]).slice(1));
+}
+
+const photograph = (sample) => Object.assign(new Image(), { src: sample.picture, alt: sample.id });
+
+function figure({ map, head }, index, way) {
   const sample = data.pool[map.gallery][index];
-  const frames = data.pool[map.frames];
-  const frame = frames?.samples[index]?.[head] ?? frames?.samples[index]?.[0];
+  const frames = framesOf(map);
+  if (head >= firstHeads(map).length) head = 0;
+  const frame = frames?.samples[index]?.[head];
   const levels = Uint8Array.from(atob(frame?.bytes ?? ""), (character) => character.charCodeAt(0));
-  let drawn = element("div", frames?.signed ? "picture signed" : "picture");
+  let drawn = element("div", `picture${frames?.signed ? " signed" : ""}${map.onPicture ? "" : " apart"}`);
   if (frame?.shape.length === 1) {
     drawn = tokens(sample, levels, frames.signed);
   } else {
-    if (sample?.picture) drawn.append(Object.assign(new Image(), { src: sample.picture, alt: sample.id }));
-    if (levels.length && !frame.flat) drawn.append(overlay(frame, levels, frames.signed));
+    if (sample?.picture) drawn.append(photograph(sample));
+    if (levels.length && (!frame.flat || levels.includes(NOT_FINITE))) drawn.append(overlay(frame, levels, frames.signed));
   }
-  let range = frame ? "no finite value" : "not drawn";
-  if (frame?.range) range = frame.flat ? `${frame.range[0]} everywhere` : frame.range.map(short).join(" to ");
-  if (levels.includes(NOT_FINITE)) range += "; magenta is not finite";
-  const title = name ? element("b", "", ...breakable(name)) : "";
-  const target = map.target ? `for ${map.target}: ` : "";
-  return element("figure", "", drawn, element("figcaption", "", title, target, element("span", "", range)));
+  const range = frame?.range ?? (frames ? "the layer did not run for this sample" : "not drawn");
+  const target = map.target && frame ? `for ${map.target}: ` : "";
+  return element("figure", "", drawn, element("figcaption", "", mapLabel(map, head, way), element("div", "range", target, range)));
 }
-
-const short = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(value));
 
 function about(sample) {
   const lines = [element("b", "", ...breakable(sample.id))];
@@ -114,53 +160,127 @@ function about(sample) {
   return element("div", "about", ...lines);
 }
 
-function drawLegend(frames, overTokens) {
-  $("legend").hidden = !frames;
-  if (!frames) return;
-  const [low, scale, high] = $("legend").children;
+function legend(map) {
+  const frames = framesOf(map);
+  if (!frames) return "";
   const colours = frames.signed ? data.colours.signed : data.colours.plain;
   const stops = [0, 32, 64, 96, 127, 158, 190, 222, 254].map((level) =>
-    overTokens ? tokenTint(level, frames.signed) : `rgb(${colours[level]})`,
+    isOverTokens(map) ? tokenTint(level, frames.signed) : `rgb(${colours[level]})`,
   );
+  const scale = element("i", "");
   scale.style.background = `linear-gradient(to right, ${stops})`;
-  [low.textContent, high.textContent] = frames.signed ? ["against", "for"] : ["low", "high"];
+  const [low, high] = frames.signed ? ["against", "for"] : ["low", "high"];
+  return element("span", "legend", low, scale, high);
+}
+
+// One for each kind of map that is shown. Where one method has several, each names its layers.
+function captions(maps) {
+  const kind = (map) => `${map.method} ${map.caption} ${framesOf(map)?.signed}`;
+  return distinct(maps.map(kind)).map((each) => {
+    const alike = maps.filter((map) => kind(map) === each);
+    const [map] = alike;
+    const isOneOfSeveral = maps.some((other) => other.method === map.method && kind(other) !== each);
+    const where = isOneOfSeveral ? ` at ${distinct(alike.map((map) => map.layer)).join(", ")}` : "";
+    return element("p", "", legend(map), element("b", "", `${map.method}${where}. `), map.caption);
+  });
 }
 
 function drawMaps() {
-  const { map, views } = chosenViews();
-  const frames = data.pool[map.frames];
-  const overTokens = frames?.samples[0]?.[0].shape.length === 1;
+  const { map, way, views } = chosenViews();
   const shown = views.slice(0, MOST_SIDE_BY_SIDE);
-  const more = views.length > shown.length ? ` The first ${shown.length} of ${views.length} are side by side.` : "";
-  $("caption").textContent = map.caption + more;
-  $("opacity").parentElement.hidden = overTokens;
-  const oneScale = shown.every((view) => data.pool[view.map.frames]?.signed === frames?.signed);
-  drawLegend(oneScale && frames, overTokens);
-  $("gallery").className = overTokens || shown.length > 3 ? "rows" : shown.length > 1 ? "few" : "";
+  const more = views.length > shown.length ? `The first ${shown.length} of ${views.length} are side by side.` : "";
+  $("shown").replaceChildren(...(isSweep ? breakable(`Run ${runName(map.run)}`) : []));
+  $("captions").replaceChildren(...captions(shown.map((view) => view.map)), more);
+  $("opacity").parentElement.hidden = isOverTokens(map);
+  $("gallery").className = isOverTokens(map) || shown.length > 3 ? "rows" : shown.length > 1 ? "few" : "";
   $("gallery").replaceChildren(
-    ...data.pool[map.gallery].map((sample, index) =>
-      element("div", "sample", element("div", "figures", ...shown.map((view) => figure(view, index))), about(sample)),
-    ),
+    ...data.pool[map.gallery].map((sample, index) => {
+      const figures = shown.map((view) => figure(view, index, way));
+      return element("div", "sample", element("div", "figures", ...figures), about(sample));
+    }),
   );
 }
 
 function setOpacity() {
-  $("gallery").style.setProperty("--opacity", $("opacity").value / 100);
+  $("opacity").value = wanted.opacity;
+  $("gallery").style.setProperty("--opacity", wanted.opacity / 100);
+}
+
+function drawUnit() {
+  const { layers, samples } = data.top;
+  const places = [...layers.keys()];
+  const name = (at) => layers[at].layer + (layers[at].run && ` (run ${layers[at].run})`);
+  const layer = layers[offer("site", places, wantedOf("site", places), name)];
+  const numbers = layer.units.map(({ unit }) => unit);
+  const unit = layer.units[numbers.indexOf(offer("unit", numbers, wantedOf("unit", numbers)))];
+  const cut = numbers.length < layer.count ? ` The menu has the ${numbers.length} of ${layer.count} units that reach highest.` : "";
+  $("unit-about").textContent = `Unit ${unit.unit} of ${name(layers.indexOf(layer))}${unit.about && ": "}${unit.about}.${cut}`;
+  $("top").replaceChildren(
+    ...unit.top.map(([place, value, position, before, token, after]) => {
+      const sample = samples[place];
+      const where = position < 0 ? "" : ` at position ${position}`;
+      const card = element("div", "sample", about(sample));
+      card.firstChild.prepend(element("div", "", `${value}${where}`));
+      if (token !== undefined) card.prepend(element("p", "", before, element("mark", "", token), after));
+      if (sample.picture) card.append(element("div", "picture", photograph(sample)));
+      return card;
+    }),
+  );
+}
+
+function filterRows() {
+  if ($("filter").value !== wanted.filter) $("filter").value = wanted.filter;
+  const words = wanted.filter.toLowerCase().split(/\s+/).filter(Boolean);
+  const rows = [...document.querySelectorAll("#rows tbody tr")];
+  for (const row of rows) {
+    const text = [...row.cells].map((cell) => cell.textContent.toLowerCase()).join(" ");
+    row.hidden = !words.every((word) => text.includes(word));
+  }
+  $("matches").textContent = words.length ? `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows match.` : "";
+}
+
+// Draws now, and again whenever one of these controls is used.
+function follow(ids, draw, alsoSet = () => {}) {
+  for (const id of ids) {
+    $(id).addEventListener($(id).tagName === "SELECT" ? "change" : "input", () => {
+      alsoSet(id);
+      wanted[id] = $(id).value;
+      draw();
+    });
+    $(id).addEventListener("change", remember);
+  }
+  draw();
 }
 
 if (data.maps.length) {
-  for (const menu of document.querySelectorAll("#maps select")) menu.addEventListener("change", drawMaps);
-  $("opacity").addEventListener("input", setOpacity);
-  setOpacity();
-  drawMaps();
+  follow(["opacity"], setOpacity);
+  follow(["run", "method", "layer", "head", "compare"], drawMaps, (id) => {
+    if (id === "head" || id === "compare") return;
+    // What was never chosen stays as it is shown.
+    const shown = chosenMap();
+    if (id !== "run") wanted.run = shown.run;
+    if (id === "layer") wanted.method = shown.method;
+    wanted.method ??= shown.method;
+    wanted.layer ??= shown.layer;
+    wanted.lead = id;
+  });
 }
-
-$("filter").addEventListener("input", () => {
-  const wanted = $("filter").value.toLowerCase();
-  for (const row of document.querySelectorAll("#rows tbody tr")) {
-    row.hidden = !row.textContent.toLowerCase().includes(wanted);
-  }
+if (data.top.layers.length) follow(["site", "unit"], drawUnit);
+follow(["filter"], filterRows);
+$("filter").addEventListener("input", remember);
+$("rows").open = wanted.rowsOpen ?? false;
+$("rows").addEventListener("toggle", () => {
+  wanted.rowsOpen = $("rows").open;
+  remember();
 });
+addEventListener("hashchange", remember);
+
+for (const chart of document.querySelectorAll(".chart")) {
+  chart.addEventListener("pointerover", ({ target }) => {
+    const title = target.querySelector(":scope > title");
+    if (title) chart.querySelector("output").textContent = title.textContent;
+  });
+}
 
 for (const button of document.querySelectorAll(".copyable button")) {
   button.addEventListener("click", async () => {
