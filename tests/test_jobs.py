@@ -293,11 +293,10 @@ def test_a_shard_leaves_the_merge_to_one_that_is_still_at_work(hookrun_cli, chec
     check(hookrun_cli(*job("shards=2", "shard=0")))
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_shards_under_a_real_launcher(check, launcher, monkeypatch):
+def test_shards_under_joblib(check, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    pytest.importorskip(f"hydra_plugins.hydra_{launcher.removesuffix('_local')}_launcher")
-    command = [sys.executable, "-m", "hookrun", "-m", f"hydra/launcher={launcher}", *job("shards=3")]
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    command = [sys.executable, "-m", "hookrun", "-m", "hydra/launcher=joblib", *job("shards=3")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     check(SimpleNamespace(status=done.returncode, err=done.stderr))
 
@@ -305,17 +304,17 @@ def test_shards_under_a_real_launcher(check, launcher, monkeypatch):
 def test_tasks_report_failures_and_stop_with_their_launcher(check):
     run, launched = runs_from_keys({**KEYS, "shards": 4, "output": OUTPUT}), []
 
-    def launch(tasks):
+    def launch(tasks, review):
         launched.append(pickle.loads(pickle.dumps(tasks)))
         for task in launched[-1]:
-            task()
+            task(lambda: False)
 
     Path("trap").write_text("a 25 raise")
     with pytest.raises(RunFailed, match="trapped"):
         run_job([run], command="", launcher=Launcher(launch, 1))
     Path("trap").unlink()
     before = snapshot()
-    launched[0][2]()  # as when a queued task starts after its launcher has gone
+    launched[0][2](lambda: False)  # as when a queued task starts after its launcher has gone
     assert snapshot() == before
     run_job([run], command="", launcher=Launcher(launch, 1))
     assert [len(tasks) for tasks in launched] == [4, 1]

@@ -12,7 +12,7 @@ from hookrun.common.messages import count, printable, printable_lines, wrap
 from hookrun.common.schema import Run
 from hookrun.config.composer import Composer
 from hookrun.config.grid import Grid, config_text, print_info
-from hookrun.config.launching import launch_job
+from hookrun.config.launching import job_settings, launch_job
 from hookrun.config.sources import find_root_config
 from hookrun.config.stored import StoredConfigs, refuse_foreign_code
 from hookrun.errors import SkippedUnderStrict
@@ -30,8 +30,8 @@ def run(arguments: Namespace) -> int:
     if arguments.cfg:
         print(printable_lines(config_text(runs, grid.hydra_config(), arguments.cfg, arguments.package)), end="")
         return 0
-    tune_process()
-    with _prints_to_stderr():
+    with job_settings(grid.hydra_config()), _prints_to_stderr():
+        tune_process()
         runs = grid.with_globs_expanded(runs)
         path = launch_job(runs, grid.hydra_config(), _resuming_command(arguments.argv, runs[0]))
     if path is None:
@@ -51,13 +51,15 @@ def run(arguments: Namespace) -> int:
 
 def survey(arguments: Namespace) -> int:
     """`hookrun layers` and `hookrun hooks`."""
-    [run] = Grid(_composer(arguments), arguments.overrides, multirun=False, can_sweep=False).unexpanded_runs()
-    tune_process()
-    from hookrun.report.terminal import hooks_lines, layers_lines
-    from hookrun.runner.survey import survey_hooks, survey_layers
+    grid = Grid(_composer(arguments), arguments.overrides, multirun=False, can_sweep=False)
+    [run] = grid.unexpanded_runs()
+    with job_settings(grid.hydra_config()), _prints_to_stderr():
+        tune_process()
+        from hookrun.report.terminal import hooks_lines, layers_lines
+        from hookrun.runner.survey import survey_hooks, survey_layers
 
-    look, as_lines = (survey_layers, layers_lines) if arguments.command == "layers" else (survey_hooks, hooks_lines)
-    with _prints_to_stderr():
+        is_layers = arguments.command == "layers"
+        look, as_lines = (survey_layers, layers_lines) if is_layers else (survey_hooks, hooks_lines)
         found = look(run)
     print(json.dumps(found, indent=2) if arguments.json else "\n".join(as_lines(found)))
     return 0

@@ -37,6 +37,7 @@ class Composer:
         self._default_output: str | None = None
         self._unread: set[str] = set()
         self._groups: dict[str, bool] = {}
+        self.typed: dict[str, str] = {}  # the job's overrides by key, for Hydra's override_dirname
 
     @cached_property
     def _loader(self) -> ConfigLoader:
@@ -104,9 +105,16 @@ class Composer:
                 if isinstance(error, BadInput):
                     raise
                 raise BadInput(f"Hydra cannot compose the config: {_describe(error)}") from None
+            composed.hydra.job.override_dirname = self._override_dirname(composed.hydra.job.config.override_dirname)
             job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
             self._composed[overrides] = composed, cast(Values, OmegaConf.to_container(job))
         return self._composed[overrides]
+
+    def _override_dirname(self, form: DictConfig) -> str:
+        """As Hydra makes it, but of all the overrides: Hydra is shown only those that choose groups."""
+        left_out = ("output", *form.exclude_keys)
+        named = (text for key, text in self.typed.items() if key not in left_out and not re.match("hydra[./]", key))
+        return keys.escape(form.item_sep.join(sorted(named)).replace("=", form.kv_sep))
 
     def _describe_missing(self, error: MissingConfigException) -> str:
         group, _, option = str(error.missing_cfg_file).rpartition("/")

@@ -42,6 +42,7 @@ class Grid:
         self._composer, self._can_sweep = composer, can_sweep
         parsed = (parse_argument(override) if isinstance(override, str) else override for override in overrides)
         typed = [self._expand_group_glob(argument) for argument in parsed]
+        composer.typed = {argument.key: argument.text for argument in typed}
         hydra = composer.hydra_node(_first_settings(typed))
         self.sweeping = hydra.mode == RunMode.MULTIRUN if multirun is None else multirun
         params = _sweep_params(hydra)

@@ -4,12 +4,14 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from hookrun.common.messages import count, log, some
 from hookrun.common.schema import Run
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
 from hookrun.job.claiming import TASK
@@ -24,10 +26,26 @@ from hookrun.store.disk import load_json, save_json
 from hookrun.store.work import Work
 from hookrun.store.writer import COMMIT_SECONDS
 
+_IDLE_TRIES = 2  # a task that ends this often in a row without a new row is not started again
+
+
+class Ending(NamedTuple):
+    """How a task ended, for the case that it left work undone."""
+
+    how: str  # as the end of a sentence about it
+    is_final: bool = False
+
+
+KILLED = Ending("died, as when it is killed for lack of memory. Give it more memory, or lower batch_size")
+
+Task = Callable[[Callable[[], bool]], None]  # takes a function that says whether it should stop early
+Review = Callable[[Mapping[int, Ending]], list[int]]  # takes tasks that have ended, and gives those to start again
+
 
 class Launcher(NamedTuple):
-    launch: Callable[[list[Callable[[], None]]], None]  # runs the tasks in other processes, and waits for them
+    launch: Callable[[list[Task], Review], None]  # runs the tasks in other processes, and waits for them
     parallel_here: int  # how many of them run at once on this machine
+    logs: Path | None = None
 
 
 def compute_elsewhere(
@@ -41,14 +59,43 @@ def compute_elsewhere(
     before, total = finished(), sum(len(share.indices) for share in shares)
     parallel = min(launcher.parallel_here, len(shares))
     with _lease(work) as lease, progress_bar("Recording", total) as bar:
-        tasks: list[Callable[[], None]] = [
+        tasks = [
             _Task(planned.runs, command, _digests(planned), shard, parallel, work.output, lease)
             for planned, shard, _ in shares
         ]
         with _polling(lambda: bar.update(min(finished() - before, total) - bar.n)):
-            launcher.launch(tasks)
+            launcher.launch([*tasks], _Review(shares, tasks, work, launcher.logs))
         failed = _failures(lease)
     return [(p.runs, failed[p.runs[0].index]) for p in plan.passes if p.runs[0].index in failed]
+
+
+class _Review:
+    """A task that was killed, preempted or out of time starts again, for as long as that gets it further."""
+
+    def __init__(self, shares: Sequence[Share], tasks: Sequence["_Task"], work: Work, logs: Path | None) -> None:
+        self._shares, self._tasks, self._work, self._logs = shares, tasks, work, logs
+        self._fewest_left = [len(share.indices) for share in shares]
+        self._idle = [0] * len(shares)
+
+    def __call__(self, ended: Mapping[int, Ending]) -> list[int]:
+        passes = {share.planned.name: share.planned for share in self._shares}
+        flags, again = cache(lambda name: missing(passes[name], self._work)), []
+        for number, ending in ended.items():
+            (planned, shard, _), task = self._shares[number], self._tasks[number]
+            left = len(in_shard(flags(planned.name), shard, planned.runs[0].config.shards))
+            if not left or task.failure_file.exists():
+                continue
+            self._idle[number] = 0 if left < self._fewest_left[number] else self._idle[number] + 1
+            self._fewest_left[number] = min(left, self._fewest_left[number])
+            if ending.is_final or self._idle[number] == _IDLE_TRIES:
+                logs = f" Its logs are in {self._logs}." if self._logs and any(self._logs.rglob("*.*")) else ""
+                task.report(RunFailed(f"With {count(left, 'sample')} to go, shard {shard} {ending.how}.{logs}"))
+            else:
+                again.append(number)
+        if again:
+            which = f"{'Tasks' if again[1:] else 'Task'} {some(again, 6)}"
+            log.info("%s ended early, and will start again. The work so far is kept.", which)
+        return again
 
 
 def _digests(planned: Pass) -> list[Fingerprint]:
@@ -73,43 +120,48 @@ class _Task:
     lease: Path
     folder: Path = field(default_factory=Path.cwd)  # the launcher's own, since the config's paths may be relative
 
-    def __call__(self) -> None:
+    @property
+    def failure_file(self) -> Path:
+        return self.lease / f"{self.runs[0].index}-{self.shard}.failure"
+
+    def report(self, error: HookrunError) -> None:
+        """Leaves a failure for the launcher to read, since some launchers stop every task when one raises."""
+        failure = {"run": self.runs[0].index, "bad_input": isinstance(error, BadInput), "message": str(error)}
+        try:
+            save_json(self.failure_file, failure)
+        except OSError:
+            raise RunFailed(str(error)) from None
+
+    def __call__(self, should_stop: Callable[[], bool]) -> None:
         os.chdir(self.folder)
         if not self.lease.exists():
             return
         work = Work(self.output)
         try:
             with work.locks.gate():
-                work.locks.hold(TASK)
-            self._compute(work)
+                work.locks.hold(TASK, preferred_slot=self.shard % self.parallel_here)
+            self._compute(work, should_stop)
         except _CalledOff:
             pass
         except Exception as error:
-            # Left for the launcher to read, since some launchers stop every task when one raises.
             told = disk_error(error, self.output) if isinstance(error, OSError) else error
-            message = str(told) if isinstance(told, HookrunError) else f"{explain(told)}."
-            failure = {"run": self.runs[0].index, "bad_input": isinstance(told, BadInput), "message": message}
-            try:
-                save_json(self.lease / f"{self.runs[0].index}-{self.shard}.failure", failure)
-            except OSError:
-                raise RunFailed(message) from None
+            self.report(told if isinstance(told, HookrunError) else RunFailed(f"{explain(told)}."))
         finally:
             work.locks.release()
 
-    def _compute(self, work: Work) -> None:
+    def _compute(self, work: Work, should_stop: Callable[[], bool]) -> None:
+        def after_batch(_: int) -> None:
+            if should_stop() or not self.lease.exists():
+                raise _CalledOff
+
         if self.parallel_here > 1:
             share_machine(work.locks.slot % self.parallel_here, self.parallel_here)
         planned = plan_pass(self.runs, Supplied())
         if difference := fingerprints_differ(self.digests, _digests(planned)):
             raise BadInput(f"A worker did not build what was planned: {difference}.")
-        self._check_lease()
         indices = in_shard(missing(planned, work), self.shard, self.runs[0].config.shards)
-        if indices:
-            record_share(Share(planned, self.shard, indices), work, self.command, self._check_lease)
-
-    def _check_lease(self, _: int = 0) -> None:
-        if not self.lease.exists():
-            raise _CalledOff
+        if indices and self.lease.exists():
+            record_share(Share(planned, self.shard, indices), work, self.command, after_batch)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from hookrun.common.messages import count, format_bytes, log
 from hookrun.common.schema import Run
 from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.runner.plan import Plan
+from hookrun.store.disk import has_sparse_files
 from hookrun.store.work import Work
 from hookrun.store.writer import segment_bytes
 
@@ -61,7 +63,7 @@ class Destination:
         words = shlex.split(self.command)
         if not any(map(_names_output, words)):
             words.append(f"output={output}")
-        return f"\nThe work so far is kept. This goes on from it:\n  {shlex.join(words)}"
+        return f"\nThe work so far is kept. This goes on from it:\n  {_for_shell(words)}"
 
     def with_way_on(self, error: HookrunError) -> HookrunError:
         if not (way_on := self.way_on()):
@@ -83,6 +85,12 @@ class Destination:
         for folder in (work.locks.path, work.path, *self._made_folders):
             with suppress(OSError):
                 folder.rmdir()
+
+
+def _for_shell(words: list[str]) -> str:
+    if sys.platform == "win32":  # cmd knows only double quotes, and PowerShell takes them too
+        return " ".join(word if re.fullmatch(r"[\w.=:/\\+-]+", word) else f'"{word}"' for word in words)
+    return shlex.join(words)
 
 
 def _names_output(override: str) -> bool:
@@ -115,6 +123,8 @@ def check_space(plan: Plan, work: Work) -> None:
     folder = _nearest_existing(work.output.absolute().parent)
     free = shutil.disk_usage(folder).free
     held_twice = min(total, 3 * max(segment_bytes(planned.record) for planned in plan.passes))
+    if not has_sparse_files():
+        held_twice = total
     if remaining and remaining + held_twice > free:
         need = f"The job needs about {format_bytes(remaining + held_twice)}"
         have = f"but {folder} has {format_bytes(free)} free"
@@ -131,7 +141,9 @@ def disk_error(error: OSError, output: Path) -> HookrunError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RunFailed(f"The disk is full ({error.strerror}) while writing {output}. Free some space.")
     kind = BadInput if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG) else RunFailed
-    return kind(f"Cannot write {output}: {error.strerror or error}.")
+    in_use = sys.platform == "win32" and error.errno == errno.EACCES and output.exists()
+    hint = " Close it in any program that has it open." if in_use else ""
+    return kind(f"Cannot write {output}: {error.strerror or error}.{hint}")
 
 
 def _nearest_existing(path: Path) -> Path:
