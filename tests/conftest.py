@@ -58,6 +58,13 @@ def hookrun_cli(capsys, monkeypatch, tmp_path) -> Callable[..., Outcome]:
     return call
 
 
+@pytest.fixture(scope="session")
+def text_models(tmp_path_factory):
+    """The folders of tiny language models, by name."""
+    tiny_hf, root = pytest.importorskip("tiny_hf"), tmp_path_factory.mktemp("text_models")
+    return {name: str(getattr(tiny_hf, f"save_{name}")(root / name)) for name in ("gpt2", "bert", "chat", "t5")}
+
+
 @pytest.fixture
 def snapshot():
     """A function that sums up everything about a model, and about torch, that a run could disturb."""

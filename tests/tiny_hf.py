@@ -20,6 +20,37 @@ def save_gpt2(folder: Path) -> Path:
     return _save(folder, transformers.GPT2LMHeadModel, config, tokenizer)
 
 
+def save_chat(folder: Path) -> Path:
+    """A Llama with grouped queries, whose tokenizer has a chat template."""
+    vocabulary = [*sorted(ByteLevel.alphabet()), "Ġc", "at", "Ġcat", "<|endoftext|>"]
+    tokenizer = transformers.GPT2Tokenizer(_numbered(vocabulary), [("Ġ", "c"), ("a", "t"), ("Ġc", "at")])
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content | trim }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}a:{% endif %}"
+    )
+    end = len(vocabulary) - 1
+    config = transformers.LlamaConfig(
+        vocab_size=len(vocabulary),
+        intermediate_size=32,
+        num_key_value_heads=1,
+        max_position_embeddings=64,
+        initializer_range=0.3,
+        bos_token_id=end,
+        eos_token_id=end,
+        **SIZES,
+    )
+    return _save(folder, transformers.LlamaForCausalLM, config, tokenizer)
+
+
+def save_t5(folder: Path) -> Path:
+    vocabulary = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *WORDS]
+    config = transformers.T5Config(
+        vocab_size=len(vocabulary), d_model=16, d_kv=8, d_ff=32, num_layers=2, num_heads=2, decoder_start_token_id=0
+    )
+    tokenizer = transformers.BertTokenizer(_numbered(vocabulary), model_input_names=["input_ids", "attention_mask"])
+    return _save(folder, transformers.T5ForConditionalGeneration, config, tokenizer)
+
+
 def save_bert(folder: Path) -> Path:
     vocabulary = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", *WORDS]
     config = transformers.BertConfig(

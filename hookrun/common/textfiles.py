@@ -13,6 +13,7 @@ MAX_BYTES = 256 * 2**20
 MAX_LINE_LENGTH = 1_000_000
 MAX_LINES = 10_000_000
 
+_AS_PARQUET = "Save it as Parquet, which is read a few rows at a time and has no limit, or split it."
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # the last two with a byte-order mark
 _UNMARKED_UTF16 = ["utf_16_le", "utf_16_be"]  # held to files with a zero byte, since almost any bytes decode as these
 
@@ -42,7 +43,8 @@ def read_text(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> st
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror or error}.") from error
     if too_large:
-        raise BadInput(f"{path} is larger than the limit of {max_bytes:,} bytes for such a file.")
+        way_on = f" {_AS_PARQUET}" if max_bytes == MAX_BYTES else ""
+        raise BadInput(f"{path} is larger than the limit of {max_bytes:,} bytes for such a file.{way_on}")
     text = _decode(data, path)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -72,7 +74,7 @@ def _check_extent(path: str | os.PathLike[str]) -> None:
             if len(block) == block_size and not endings:
                 raise _too_long(path, count + 1)
             if (count := count + endings) > MAX_LINES:
-                raise BadInput(f"{path} has more than the limit of {MAX_LINES:,} lines. Split it.")
+                raise BadInput(f"{path} has more than the limit of {MAX_LINES:,} lines. {_AS_PARQUET}")
 
 
 def _too_long(path: object, line: int) -> BadInput:

@@ -14,6 +14,7 @@ from hookrun.common.messages import log
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config
 from hookrun.data import columns
+from hookrun.data.cells import other_columns
 from hookrun.data.feeding import as_tensors
 from hookrun.data.hdf5 import read_hdf5
 from hookrun.data.labels import clean, given_classes, number_labels
@@ -73,16 +74,26 @@ class Arrays(Samples):
         labels, classes = self._labels(arrays[label_key], label_key, classes) if label_key else (None, classes)
         ids = [clean(value) for value in _listed(arrays[id_key])] if id_key else None
         provenance = {**provenance, "inputs": used, "label_column": label_key}
-        super().__init__(
-            config, loaded, count, provenance, ids=ids, labels=labels, class_names=classes, labels_are_text=are_text
-        )
+        others = {name: array for name, array in arrays.items() if name not in (*used, label_key, id_key)}
+        cells = other_columns({n: _scalars(a) for n, a in others.items() if getattr(a, "shape", None) == (count,)})
+        known: dict[str, Any] = {"labels": labels, "class_names": classes, "labels_are_text": are_text, "cells": cells}
+        super().__init__(config, loaded, count, provenance, ids=ids, **known)
+        self._own_extras = self._arrays.keys()
         self._transforms = loaded.input_spec.transform_is_users
 
     def where(self, index: int) -> str:
         return f"{self._source}, row {index}"
 
     def _load(self, index: int) -> Sample:
+        return self._from_row(index, self._row(index))
+
+    def _partner(self, index: int, column: str) -> Sample:
+        if column not in self._arrays:
+            raise BadInput(f"{self._source} has no array {column!r}. It has {columns.listed(self._arrays)}.")
         row = self._row(index)
+        return self._with_columns(self._from_row(index, row | {self._inputs[0]: row[column]}))
+
+    def _from_row(self, index: int, row: dict[str, Any]) -> Sample:
         sample = self._blank(index, content_digest(row))
         sample.extras = row
         call = Arguments(tuple(row[name] for name in self._positional), {})
@@ -176,6 +187,10 @@ def _listed(array: Any) -> list[Any]:
         return [value.item() if getattr(value, "shape", None) == () else value for value in array]
     values: list[Any] = array[:].reshape(len(array), -1)[:, 0].tolist()
     return values
+
+
+def _scalars(array: Any) -> list[Any]:
+    return [value.decode(errors="replace") if isinstance(value, bytes) else value for value in _listed(array)]
 
 
 def read_arrays(path: Path) -> Any:

@@ -1,18 +1,20 @@
 """Choose the kind of dataset, open it, and check that it suits the model."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hookrun.common.schema import Config
 from hookrun.common.usercode import load_builder
-from hookrun.data import arrays, custom, examples, folder, manifest, pictures, synthetic, text
+from hookrun.data import arrays, arrow, custom, examples, folder, manifest, pictures, synthetic, text
 from hookrun.data.labels import check_labels, match_labels
 from hookrun.data.samples import Samples, dataset_path
+from hookrun.data.selection import select, selects
 from hookrun.errors import BadInput
 from hookrun.models.caveats import collect_caveats, warn
 from hookrun.models.loaded import LoadedModel
 
-_TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".xlsx", ".xls", ".ods", ".parquet")
+_TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".xlsx", ".xls", ".ods", *arrow.SUFFIXES)
 _TEXTS = (".txt", ".text", ".md", ".lst", "")
 
 
@@ -37,32 +39,38 @@ def open_auto(config: Config, loaded: LoadedModel) -> Samples:
 
 def _open_path(config: Config, loaded: LoadedModel, path: Path) -> Samples:
     suffix = path.suffix.lower()
+    reads_text = loaded.input_spec.tokenizer is not None or loaded.input_spec.takes == "text"
+    if path.is_dir() and (arrow.is_saved_dataset(path) or (reads_text and arrow.files_in(path))):
+        return manifest.open_manifest(config, loaded)
     if path.is_dir() or (path.name.lower().endswith(folder.SUFFIXES) and suffix not in arrays.READERS):
         return folder.open_folder(config, loaded)
     if suffix in arrays.READERS:
         return arrays.open_arrays(config, loaded)
-    reads_text = loaded.input_spec.tokenizer is not None or loaded.input_spec.takes == "text"
     if suffix in _TEXTS and (reads_text or loaded.input_spec.transform_is_users) and not config.dataset.input_column:
         return text.open_text(config, loaded)
     if suffix in _TABLES or suffix in _TEXTS:  # for a model of pictures, a text file is a list of them
         return manifest.open_manifest(config, loaded)
     raise BadInput(
         f"hookrun cannot tell what kind of data {path} is. It reads pictures, sounds, NIfTI volumes, videos, .csv, "
-        f".tsv, .jsonl, .txt and {', '.join(arrays.READERS)}. Add dataset=manifest or dataset=text, or read it in a "
-        "dataset.factory."
+        f".tsv, .jsonl, .txt, .parquet, .arrow and {', '.join(arrays.READERS)}. Add dataset=manifest or dataset=text, "
+        "or read it in a dataset.factory."
     )
 
 
 def open_samples(config: Config, loaded: LoadedModel, supplied: Any = None) -> Samples:
     """The configured samples, or those `supplied` from Python: arrays, a Dataset or a DataLoader."""
+    chooses = selects(config.dataset)
+    whole = replace(config, dataset=replace(config.dataset, limit=None)) if chooses else config
     with collect_caveats() as caveats:
         if supplied is not None:
-            samples = custom.open_supplied(config, loaded, supplied)
+            samples = custom.open_supplied(whole, loaded, supplied)
         else:
-            samples = load_builder(config.dataset._target_, "dataset")(config, loaded)
+            samples = load_builder(config.dataset._target_, "dataset")(whole, loaded)
         _check_weights(loaded, samples)
         _check_preprocessing(config, loaded, samples)
         match_labels(config, loaded, samples)
+        if chooses:
+            samples = select(samples, config)
         if config.target in ("label", "loss"):
             check_labels(config, loaded, samples)
     samples.caveats += caveats
@@ -90,6 +98,8 @@ def _check_preprocessing(config: Config, loaded: LoadedModel, samples: Samples) 
     if config.dataset.max_length is not None and (holds != "text" or loaded.input_spec.tokenizer is None):
         raise BadInput("dataset.max_length cuts what a tokenizer makes of text, so it has no effect here. Remove it.")
     effective = pictures.KEYS if holds in ("pictures", "text") else samples.preprocess_keys
+    if config.dataset.chat is True and (holds != "text" or loaded.input_spec.tokenizer is None):
+        raise BadInput("dataset.chat=true applies a tokenizer's chat template to text, and there is none. Remove it.")
     for key, value in vars(config.preprocess).items():
         if value is not None and key not in effective:
             why = ": these samples go to the model as they are" if holds == "tensors" else f" on these {holds}"

@@ -1,6 +1,7 @@
 """The user's own Dataset or DataLoader: made by a factory, or handed over from Python."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,9 @@ from torch.utils.data import (
     default_collate,
 )
 
+from hookrun.common.conditions import Classes
 from hookrun.common.messages import log
+from hookrun.common.records import NO_LABEL
 from hookrun.common.schema import Config
 from hookrun.common.usercode import blame, load_function, source_digest
 from hookrun.data import arrays, columns
@@ -82,6 +85,20 @@ class Items(Samples):
 
     def where(self, index: int) -> str:
         return f"{self._name}, item {self._order[index]}"
+
+    def table(self) -> dict[str, Any]:
+        """Reads every item. The columns are its label, its id, and its fields that hold one number or text."""
+        rows: list[dict[str, Any]] = []
+        for index in range(len(self)):
+            sample = self._blank(index, "")
+            with seeded(sample_seed(self._seed, index)), suppress(UnreadableSample):
+                self._split(self._item(index), sample)
+            fields = {n: v.item() if getattr(v, "shape", None) == () else v for n, v in sample.extras.items()}
+            rows.append({name: value for name, value in fields.items() if isinstance(value, str | int | float)})
+            rows[-1] |= {"id": sample.id, "label": NO_LABEL if sample.label is None else sample.label}
+        found: dict[str, Any] = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
+        labels = found.pop("label")
+        return found | ({"label": Classes(labels, self.class_names or ())} if set(labels) != {NO_LABEL} else {})
 
     def _look_at_first_item(self) -> None:
         for index in range(min(len(self), _TRIES)):
@@ -219,7 +236,10 @@ def _indexable(dataset: Any, limit: int | None, name: str) -> Any:
     if not isinstance(dataset, Iterable) or isinstance(dataset, str):
         raise BadInput(f"{name} is or gives a {type(dataset).__name__}, not a Dataset, a DataLoader or an array.")
     if limit is None and not isinstance(dataset, Sized):
-        raise BadInput(f"{name} is a stream, which is held in memory and may never end. Set dataset.limit=.")
+        raise BadInput(
+            f"{name} is a stream, which is held in memory and may never end. "
+            "Set dataset.limit=, with no dataset.where or dataset.pick."
+        )
     return [trees.map_tensors(Tensor.clone, item) for item in islice(dataset, limit)]
 
 

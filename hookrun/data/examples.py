@@ -5,7 +5,7 @@ from pathlib import Path
 from hookrun.common.schema import Config
 from hookrun.data.folder import PictureFiles, list_files
 from hookrun.data.samples import Samples, check_keys
-from hookrun.data.text import Texts
+from hookrun.data.text import Documents, Texts
 from hookrun.errors import BadInput
 from hookrun.models.loaded import LoadedModel
 
@@ -26,7 +26,6 @@ def open_examples(config: Config, loaded: LoadedModel) -> Samples:
     if loaded.input_spec.takes in ("arrays", "sounds", "videos"):
         raise BadInput(f"{loaded.name} takes neither photographs nor text. Use dataset=synthetic or dataset.path=.")
     if loaded.input_spec.takes == "text":
-        places = [f"packaged sentence {index}" for index in range(len(SENTENCES))]
-        return Texts(config, loaded, SENTENCES, provenance, places=places)
+        return Texts(config, loaded, Documents(SENTENCES, "packaged sentence {}".format), provenance)
     names = list_files(PHOTOGRAPHS)
     return PictureFiles(config, loaded, [str(PHOTOGRAPHS / name) for name in names], provenance, ids=names)

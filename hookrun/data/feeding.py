@@ -11,18 +11,21 @@ from torch import Tensor
 from hookrun.common.schema import Config
 from hookrun.data import pictures
 from hookrun.data.routing import Router
+from hookrun.data.tokenizing import PER_TOKEN, Encoded, Prompt, TextEncoder, Unusable
 from hookrun.errors import BadInput, HookrunError, UnreadableSample, explain
 from hookrun.models.loaded import LoadedModel, Unfit
 from hookrun.models.preprocessing import Recipe
 from hookrun.tensors.batch import Arguments, Sample, real_positions
 
-_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
+_DECODER = ("decoder_input_ids", "decoder_attention_mask")
 
 
 class Feeder:
     def __init__(self, config: Config, loaded: LoadedModel) -> None:
         self.router = Router(loaded.module)
-        self._name, self._input_spec, self._max_length = loaded.name, loaded.input_spec, config.dataset.max_length
+        self.encoder = TextEncoder(config, loaded)
+        self.room = loaded.input_spec.max_tokens  # the most tokens that a text may have
+        self._name, self._input_spec, self._skips = loaded.name, loaded.input_spec, config.dataset.on_error == "skip"
         self._scale_is_users = config.preprocess.std is not None or loaded.input_spec.transform_is_users
 
     def require(self, holds: str) -> None:
@@ -37,6 +40,10 @@ class Feeder:
                 f"The data is text, and there is no tokenizer for {self._name}. Use a model=hf text model that has "
                 "one, or give preprocess.factory=file.py:fn, which returns a tokenizer or turns a text into a tensor."
             )
+
+    def fits(self, tokens: Any) -> Any:
+        """For a number of tokens, or an array of them."""
+        return np.less_equal(tokens, np.inf if self.room is None else self.room)
 
     def fill(self, sample: Sample, call: Arguments, where: str) -> Sample:
         """Set the sample's arguments from `call`, whose pictures and texts are preprocessed first."""
@@ -84,42 +91,61 @@ class Feeder:
             return as_tensors(self.transform(value, sample), where)
         if isinstance(value, str):
             self.require("text")
-            encoded = (
-                self.transform(value, sample)
-                if self._input_spec.tokenizer is None
-                else self._encode(value, sample, where)
-            )
-            return as_tensors(encoded, where)
+            if self._input_spec.tokenizer is None:
+                return as_tensors(self.transform(value, sample), where)
+            try:
+                value = self.encoder.encode(Prompt(value))
+            except Unusable as problem:
+                raise UnreadableSample(sample.id, f"{where} {problem}") from None
+        if isinstance(value, Encoded):
+            return self._as_inputs(value, sample, where)
         if isinstance(value, Mapping):
             return {key: self._prepare(item, sample, where) for key, item in value.items()}
         return as_tensors(value, where)
 
-    def _encode(self, text: str, sample: Sample, where: str) -> dict[str, Any]:
-        input_spec, cut = self._input_spec, self._max_length
-        text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, which tokenizers refuse
-        encoded = dict(input_spec.tokenizer(text, truncation=cut is not None, max_length=cut, verbose=False))
-        length, limit = len(encoded["input_ids"]), input_spec.max_tokens
-        if length == 0:
+    def _as_inputs(self, encoded: Encoded, sample: Sample, where: str) -> dict[str, Tensor]:
+        length = max(len(encoded), len(encoded.decoder_labels or ()))
+        if not encoded:
             raise UnreadableSample(sample.id, f"it has no tokens ({where})")
-        if limit is not None and length > limit:
+        if not self.fits(length):
+            too_long = f"{where} has {length:,} tokens, and {self._name} takes {self.room:,}"
+            if self._skips:
+                raise UnreadableSample(sample.id, too_long)
             raise BadInput(
-                f"{where} has {length:,} tokens, and {self._name} takes {limit:,}. "
-                f"Cut it with dataset.max_length={limit}."
+                f"{too_long}. Cut it with dataset.max_length={self.room}, keep all of it with "
+                f"dataset.window={self.room}, or leave it out with dataset.on_error=skip."
             )
-        return encoded | input_spec.text_constants
+        sample.text, sample.offsets, sample.word_ids = encoded.text, encoded.offsets, encoded.words
+        sample.response_start = encoded.response_start
+        if encoded.decoder_labels is not None:
+            sample.extras["decoder_labels"] = torch.tensor(encoded.decoder_labels)
+        inputs = {name: torch.tensor(values) for name, values in (encoded.inputs | encoded.decoder).items()}
+        return inputs | {name: value for name, value in self._input_spec.text_constants.items() if name not in inputs}
 
     def _mark_sequence(self, sample: Sample, inputs: Mapping[str, Any]) -> None:
         ids, tokenizer = inputs.get("input_ids"), self._input_spec.tokenizer
         sample.mask = real_positions(inputs, ndim=1)
-        if not isinstance(ids, Tensor) or ids.ndim != 1 or ids.is_floating_point() or tokenizer is None:
+        if not _is_tokens(ids) or (tokenizer is None and sample.offsets is None):
             return
+        sample.token_ids = inputs["input_ids"].tolist()
         if sample.mask is None:
-            sample.mask = torch.ones_like(ids, dtype=torch.bool)
-        sample.tokens = [_readable(token, tokenizer) for token in tokenizer.convert_ids_to_tokens(ids.tolist())]
+            sample.mask = torch.ones(len(sample.token_ids), dtype=torch.bool)
+        if tokenizer is not None:
+            sample.tokens = self.encoder.spelling.tokens(sample.token_ids)
+            if _is_tokens(inputs.get("decoder_input_ids")) and "decoder_attention_mask" in inputs:
+                sample.decoder_tokens = self.encoder.spelling.tokens(inputs["decoder_input_ids"].tolist())
         # A model that is given no mask would read the padding, so its samples share a batch only at one length.
-        if {"input_ids", "attention_mask"} <= sample.kwargs.keys() <= {*_PER_TOKEN, *self._input_spec.text_constants}:
-            fill = next((known for known in (tokenizer.pad_token_id, tokenizer.eos_token_id) if known is not None), 0)
-            sample.padding = {name: fill if name == "input_ids" else 0 for name in _PER_TOKEN if name in sample.kwargs}
+        padded = (*PER_TOKEN, *(_DECODER if "decoder_attention_mask" in sample.kwargs else ()))
+        if {"input_ids", "attention_mask"} <= sample.kwargs.keys() <= {*padded, *self._input_spec.text_constants}:
+            fills = (getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
+            fill = next((known for known in fills if known is not None), 0)
+            sample.padding = {
+                name: fill if name.endswith("input_ids") else 0 for name in padded if name in sample.kwargs
+            }
+
+
+def _is_tokens(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()
 
 
 def as_tensors(value: Any, where: str) -> Any:
@@ -141,11 +167,3 @@ def as_tensors(value: Any, where: str) -> Any:
             # A copy, since a memory map is read-only, and torch takes only the machine's byte order.
             return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     raise BadInput(f"{where}: an input of type {type(value).__name__} cannot be batched. Make it a tensor.")
-
-
-def _readable(token: str | None, tokenizer: Any) -> str:
-    """` the` for GPT-2's `Ġthe`. A piece of a character stays as the vocabulary spells it."""
-    if token is None or token.startswith("▁"):
-        return (token or "").replace("▁", " ")
-    text: str = tokenizer.convert_tokens_to_string([token])
-    return text if text and not {"\ufffd", "\0"} & set(text) else token

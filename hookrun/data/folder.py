@@ -3,7 +3,7 @@
 import os
 import stat
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -112,11 +112,12 @@ class PictureFiles(Samples):
         provenance: dict[str, Any],
         *,
         places: Sequence[str] | None = None,
+        locate: Callable[[str], str] = str,
         **known: Any,
     ) -> None:
-        """`places` are the rows of the table that listed the files, if one did."""
+        """`places` are the rows of the table that listed the files, if one did. `locate` finds a path in it."""
         super().__init__(config, loaded, len(paths), provenance, **known)
-        self._paths, self._places = paths[: len(self)], places
+        self._paths, self._places, self._locate = paths[: len(self)], places, locate
         self._medium = medium = _medium(paths, loaded)(config, loaded, self._feeder)
         self.holds, self.preprocess_keys = medium.holds, medium.keys
         with collect_caveats(quiet=True):
@@ -133,33 +134,43 @@ class PictureFiles(Samples):
 
     def identify(self, index: int) -> Identity:
         try:
-            with self._open(index) as file:
+            with _open(self._paths[index]) as file:
                 return self._id(index), self._label(index), file_digest(file)
         except (OSError, ValueError):
             return self._id(index), self._label(index), ""
 
     def _load(self, index: int) -> Sample:
+        return self._read(index, self._paths[index])
+
+    def _partner(self, index: int, column: str) -> Sample:
+        name = str(self._column(column).values[index] or "").strip().replace("\\", "/")
+        if not name:
+            raise UnreadableSample(self._id(index), f"{self.where(index)} has nothing under {column!r}")
+        return self._with_columns(self._read(index, self._locate(name)))
+
+    def _read(self, index: int, path: str) -> Sample:
         try:
-            with self._open(index) as file:
-                content = self._medium.decode(self._paths[index])
+            with _open(path) as file:
+                content = self._medium.decode(path)
                 digest = file_digest(file)
         except MemoryError:
             raise
         except Exception as error:  # decoders raise all kinds
-            reason = f"there is no file {self._paths[index]}" if isinstance(error, FileNotFoundError) else str(error)
+            reason = f"there is no file {path}" if isinstance(error, FileNotFoundError) else str(error)
             listed = f" ({self._places[index]})" if self._places else ""
             raise UnreadableSample(self._id(index), f"{reason.rstrip('.') or type(error).__name__}{listed}") from error
         sample = self._blank(index, digest)
         return self._feeder.fill(sample, self._medium.prepare(content, sample), self.where(index))
 
-    def _open(self, index: int) -> BinaryIO:
-        if not stat.S_ISREG(os.stat(self._paths[index]).st_mode):  # opening a pipe would wait for ever
-            raise ValueError("it is not a regular file")
-        return open(self._paths[index], "rb")
-
     def _extent(self) -> tuple[int, object]:
         sizes = [_size(path) for path in self._paths]
         return sum(sizes), sizes
+
+
+def _open(path: str) -> BinaryIO:
+    if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
+        raise ValueError("it is not a regular file")
+    return open(path, "rb")
 
 
 def _size(path: str) -> int:

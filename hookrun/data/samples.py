@@ -2,23 +2,28 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from hookrun.common.causes import Finding
-from hookrun.common.messages import log
+from hookrun.common.conditions import Classes
+from hookrun.common.messages import did_you_mean, log, some
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config, DatasetConfig
 from hookrun.common.textfiles import existing_path
+from hookrun.data.cells import Cells
 from hookrun.data.feeding import Feeder
+from hookrun.data.lazy import Mapped, made_unique
 from hookrun.errors import BadInput, UnreadableSample
 from hookrun.models.caveats import collect_caveats
 from hookrun.models.loaded import Holds, LoadedModel
@@ -30,6 +35,7 @@ SPOT_CHECKS = 64
 DIGEST_LENGTH = 16
 
 Loaded = Sample | UnreadableSample
+Lengths = dict[str, NDArray[Any]]  # each sample's number of `tokens`, and of `decoder_tokens`
 
 _KINDS_THAT_READ = {
     "path": "folder, manifest, arrays or text",
@@ -38,10 +44,12 @@ _KINDS_THAT_READ = {
     "label_column": "manifest, arrays or custom",
     "classes": "folder, manifest, arrays, torchvision or custom",
     "name": "torchvision",
-    "split": "torchvision",
+    "split": "torchvision or manifest",
     "factory": "custom",
     "kwargs": "torchvision or custom",
     "shape": "synthetic",
+    **dict.fromkeys(("pair_column", "decoder_column"), "manifest, with a table of texts"),
+    **dict.fromkeys(("window", "stride"), "text, or manifest with a table of texts"),
 }
 
 
@@ -50,6 +58,7 @@ class Samples(ABC):
 
     holds: Holds = "tensors"
     preprocess_keys: tuple[str, ...] = ()  # those that have an effect, if it holds neither pictures nor text
+    _own_extras: Collection[str] = ()  # the columns that `_load` itself puts into `Sample.extras`
     thread_safe = False
     runs_user_code = False
 
@@ -64,12 +73,17 @@ class Samples(ABC):
         labels: Sequence[int] | None = None,
         class_names: list[str] | None = None,
         labels_are_text: bool = False,
+        cells: Mapping[str, Cells] | None = None,
+        table: Mapping[str, Sequence[Any]] | None = None,
+        feeder: Feeder | None = None,
     ) -> None:
+        """`cells` are a table's other columns, and `table` the rest of those that `dataset.where` may name."""
         if count == 0:
             raise BadInput(f"{provenance.get('path') or provenance.get('factory') or 'The dataset'} holds no samples.")
         self._count = min(count, config.dataset.limit or count)
-        self._ids = None if ids is None else _made_unique(ids[: self._count])
-        self._seed, self._feeder = config.seed, Feeder(config, loaded)
+        self._ids = None if ids is None else made_unique(ids, self._count)
+        self._seed, self._feeder = config.seed, feeder or Feeder(config, loaded)
+        self._cells, self._table = dict(cells or {}), table or {}
         self._fingerprint = ""
         self._new_labels: list[int] | None = None
         self._logged: set[Finding] = set()
@@ -92,7 +106,7 @@ class Samples(ABC):
             raise IndexError(index)
         seeding = seeded(sample_seed(self._seed, index)) if self.runs_user_code else nullcontext()
         with seeding, collect_caveats(quiet=True) as caveats:
-            sample = self._load(index)
+            sample = self._with_columns(self._load(index))
         sample.caveats.extend(caveat for caveat in caveats if caveat not in self.caveats)
         for caveat in sample.caveats:
             if caveat not in self._logged:  # for the first sample that has it
@@ -101,6 +115,42 @@ class Samples(ABC):
         if self._new_labels and sample.label is not None and not isinstance(sample.extras.get("label", ""), str):
             sample.extras["label"] = torch.tensor(sample.label)  # a target function indexes the outputs with it
         return sample
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the table's other columns, as `Sample.extras` has them."""
+        return list(self._cells)
+
+    def is_untyped(self, column: str) -> bool:
+        """Whether the file spells the column's numbers as it spells words, as CSV does."""
+        return self._column(column).untyped
+
+    def stored_columns(self, indices: Sequence[int]) -> dict[str, NDArray[Any]]:
+        """The other columns at these samples, by their names in the file."""
+        rows = list(map(self._table_row, indices))
+        return {cells.stored_as: cells.stored(rows) for cells in self._cells.values()}
+
+    def partner(self, sample: Sample, column: str) -> Sample:
+        """The same row, with another column as its input. Raises `UnreadableSample`."""
+        return self._partner(sample.index, column)
+
+    def table(self) -> dict[str, Any]:
+        """Every column that a condition may name, with an entry for each sample."""
+
+        def by_sample(values: Sequence[Any]) -> Sequence[Any]:
+            return Mapped(lambda index: values[self._table_row(index)], len(self))
+
+        found: dict[str, Any] = {name: by_sample(values) for name, values in self._table.items()}
+        for name, cells in self._cells.items():
+            found[cells.stored_as] = found[name] = by_sample(cells.values)
+        if self.labels is not None:
+            found["label"] = Classes(self.labels, self.class_names or ())
+        return {"id": Mapped(self._id, len(self))} | found
+
+    @cached_property
+    def lengths(self) -> Lengths:
+        """Empty unless the samples are texts. Reads them all, and so refuses one that would stop the run later."""
+        return self._measure(range(len(self)))
 
     def renumber(self, indices: Mapping[str, int], output_names: Sequence[str]) -> None:
         """Give each class its index among the model's outputs. The data's classes keep their spelling."""
@@ -133,7 +183,14 @@ class Samples(ABC):
         if not self._fingerprint:
             total, summary = self._extent()
             step = 1 if total <= FULL_HASH_BYTES else max(1, len(self) // SPOT_CHECKS)
-            running = hashlib.sha256(ascii((len(self), self._ids, self.labels, self.class_names, summary)).encode())
+            running = hashlib.sha256(f"({len(self)}, {'None' if self._ids is None else '['}".encode())
+            for index, name in enumerate(self._ids or ()):
+                running.update(f"{name!a}{', ' if index + 1 < len(self) else ']'}".encode())
+            running.update(f", {self.labels!a}, {self.class_names!a}, {summary!a})".encode())
+            for name, cells in self._cells.items():
+                running.update(ascii(name).encode())
+                for index in range(len(self)):
+                    running.update(ascii(cells.values[self._table_row(index)]).encode())
             for index in range(0, len(self), step):
                 running.update(ascii(self.identify(index)).encode())
             self._fingerprint = running.hexdigest()
@@ -145,6 +202,27 @@ class Samples(ABC):
 
     @abstractmethod
     def _load(self, index: int) -> Sample: ...
+
+    def _partner(self, index: int, column: str) -> Sample:
+        self._column(column)
+        raise BadInput(f"The column {column!r} holds no other input for these samples. Give a second dataset.")
+
+    def _measure(self, indices: Sequence[int]) -> Lengths:
+        return {}
+
+    def _table_row(self, index: int) -> int:
+        return index
+
+    def _column(self, name: str) -> Cells:
+        if name not in self._cells:
+            has = f"Its other columns are {some(self._cells, 12)}." if self._cells else "It has no other columns."
+            raise BadInput(f"The data has no column {name!r}.{did_you_mean(name, self._cells)} {has}")
+        return self._cells[name]
+
+    def _with_columns(self, sample: Sample) -> Sample:
+        row = self._table_row(sample.index)
+        sample.extras |= {name: cells[row] for name, cells in self._cells.items() if name not in self._own_extras}
+        return sample
 
     def _extent(self) -> tuple[int, object]:
         """For the fingerprint: the data's rough size in bytes, and a cheap summary of it, such as the files' sizes."""
@@ -171,20 +249,6 @@ def dataset_path(dataset: DatasetConfig, kind: str) -> Path:
     if not dataset.path:
         raise BadInput(f"dataset={kind} needs dataset.path=.")
     return existing_path(dataset.path, "dataset.path")
-
-
-def _made_unique(ids: Iterable[str]) -> list[str]:
-    """A repeat gets `#2`, `#3`. What HDF5 cannot store, such as a file name that is not UTF-8, is escaped."""
-    seen: Counter[str] = Counter()
-    unique = []
-    for given in ids:
-        name = base = given.encode(errors="backslashreplace").decode().replace("\0", "\\0")
-        while name in seen:
-            seen[base] += 1
-            name = f"{base}#{seen[base]}"
-        seen[name] = 1
-        unique.append(name)
-    return unique
 
 
 def load_samples(samples: Samples, indices: Iterable[int], workers: int, ahead: int) -> Generator[Loaded, None, None]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -34,6 +35,11 @@ def describe_text(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
     start = getattr(settings, "decoder_start_token_id", None)
     if settings.is_encoder_decoder and start is not None and "Classification" not in type(loaded.module).__name__:
         input_spec.text_constants = {"decoder_input_ids": torch.tensor([start])}
+        input_spec.shift_right = getattr(loaded.module, "prepare_decoder_input_ids_from_labels", None) or (
+            lambda labels: torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], 1)
+        )
+    with suppress(AttributeError, NotImplementedError):
+        input_spec.vocabulary = loaded.module.get_input_embeddings().num_embeddings  # type: ignore[operator]
 
     def synthesize(generator: torch.Generator) -> dict[str, torch.Tensor]:
         length = int(torch.randint(4, 13, (), generator=generator))

@@ -31,6 +31,8 @@ class InputSpec:
     notice: str = ""  # what was assumed about `transform` or `tokenizer`; a warning if the data needs them
     tokenizer: Any = None
     max_tokens: int | None = None
+    vocabulary: int | None = None  # how many token ids the model has
+    shift_right: Callable[[Tensor], Tensor] | None = None  # a decoder's inputs, from the tokens that it should give
     text_constants: dict[str, Tensor] = field(default_factory=dict)  # keyword arguments that go with every text
     synthesize: Callable[[torch.Generator], Any] | None = None  # makes one random input
     sample_rate: int | None = None  # of the mono wave that `transform` takes

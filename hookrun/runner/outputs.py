@@ -126,7 +126,7 @@ def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class SampleColumns(Output):
-    """What the dataset says of each sample: its id, digest, label, tokens and mask."""
+    """What the dataset says of each sample: its id, digest, label, tokens, mask and other columns."""
 
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
@@ -146,6 +146,8 @@ class SampleColumns(Output):
             columns["tokens"] = _texts(padded, "token")
         if result.batch.mask is not None:
             columns["mask"] = Computed(SampleTensor.plain(result.batch.mask, "token"))
+        others = engine.setup.samples.stored_columns([sample.index for sample in samples])
+        columns |= {name: Column(values) for name, values in others.items()}
         return {sample_key(name): column for name, column in columns.items()}
 
 

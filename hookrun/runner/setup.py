@@ -50,6 +50,7 @@ class Setup:
         self.model_bytes = sum(p.nbytes for p in self.model.module.parameters() if not nn.parameter.is_lazy(p))
         machine.imports_are_done()
         self.samples = open_samples(config, self.model, supplied.dataset)
+        self.lengths = self.samples.lengths  # a text that cannot be used is refused before any work is done
         self.examples = _load_examples(self.samples)
 
     @cached_property

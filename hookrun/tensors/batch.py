@@ -37,7 +37,13 @@ class Sample:
     padding: Mapping[str, float] | None = None  # the fill of each keyword that may be padded on the right
     extras: dict[str, Any] = field(default_factory=dict)  # the rest of the dataset's item, for target functions
     digest: str = ""  # a hash of the sample as it is stored, before preprocessing
-    tokens: list[str] | None = None
+    tokens: list[str] | None = None  # as people read them
+    token_ids: list[int] | None = None
+    text: str | None = None  # what was tokenised: a chat as its template writes it, a pair with a line break between
+    offsets: list[tuple[int, int]] | None = None  # each token's first character in `text`, and the one after its last
+    word_ids: list[int | None] | None = None  # as the tokenizer groups the tokens; None for those that it adds
+    response_start: int | None = None  # the first token of a chat's closing turn of the assistant's, or of a generation
+    decoder_tokens: list[str] | None = None
     caveats: list[Finding] = field(default_factory=list)  # warnings about this sample alone, for the report
 
     @property
