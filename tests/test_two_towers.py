@@ -43,3 +43,19 @@ def test_what_prompts_cannot_do_is_refused(tmp_path, photos, record):
         record("hf", photos, prompts=["cat " * 10], **keys)
     with pytest.raises(hookrun.BadInput, match="scores pictures against texts"):
         record("lstm", prompts=PROMPTS)
+
+
+def test_a_table_of_pairs(tmp_path, photos, record):
+    model, processor = save_two_towers(tmp_path / "model")
+    pairs = [("mat/0.png", "a cat"), ("mat/1.png", "a dog"), ("mat/0.png", "the dogs ran"), ("a cat/2.png", "mat .")]
+    (photos / "pairs.csv").write_text("image,caption\n" + "".join(f"{name},{text}\n" for name, text in pairs))
+    layers, seen = [LAYER, "text_model.encoder.layers.0"], {}
+    results = record("hf", photos / "pairs.csv", layers=layers, **{"model.name": str(tmp_path / "model")})
+    for layer in layers:
+        model.get_submodule(layer).register_forward_hook(lambda _, __, out, layer=layer: seen.update({layer: out}))
+    for row, (name, text) in enumerate(pairs):
+        score = model(**processor(text=text, images=Image.open(photos / name), return_tensors="pt")).logits_per_image
+        for layer, gradient in zip(seen, torch.autograd.grad(score, [*seen.values()]), strict=True):
+            assert_close(results[layer].activation.row(row), seen[layer][0])
+            assert_close(results[layer].gradient.row(row), gradient[0])
+    assert list(results.samples["caption"][:]) == [text for _, text in pairs]

@@ -95,11 +95,13 @@ def _check_preprocessing(config: Config, loaded: LoadedModel, samples: Samples) 
         warn(
             "preprocessing_assumed", loaded.input_spec.notice, "Change it with preprocess.KEY= or preprocess.factory=."
         )
-    if config.dataset.max_length is not None and (holds != "text" or loaded.input_spec.tokenizer is None):
+    if config.dataset.max_length is not None and (
+        holds not in ("text", "pairs") or loaded.input_spec.tokenizer is None
+    ):
         raise BadInput("dataset.max_length cuts what a tokenizer makes of text, so it has no effect here. Remove it.")
-    effective = pictures.KEYS if holds in ("pictures", "text") else samples.preprocess_keys
     if config.dataset.chat is True and (holds != "text" or loaded.input_spec.tokenizer is None):
         raise BadInput("dataset.chat=true applies a tokenizer's chat template to text, and there is none. Remove it.")
+    effective = pictures.KEYS if holds in ("pictures", "text") else samples.preprocess_keys
     for key, value in vars(config.preprocess).items():
         if value is not None and key not in effective:
             why = ": these samples go to the model as they are" if holds == "tensors" else f" on these {holds}"

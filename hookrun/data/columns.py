@@ -13,6 +13,7 @@ PATHS = (
     *("audio", "audiopath", "audiofile", "wav", "sound", "clip", "video", "videopath", "volume"),
 )
 TEXTS = ("text", "prompt", "sentence", "review", "question", "content", "input", "texts", "prompts", "sentences")
+CAPTIONS = ("caption", "captions", *TEXTS, "description")  # of a picture
 CHATS = ("messages", "conversation", "conversations", "chat")
 ARRAY_INPUTS = ("x", "input", "inputs", "inputids", "data", "image", "images", "img", "pixelvalues", "features", *TEXTS)
 LABELS = (

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hookrun.common.schema import Config
-from hookrun.data.folder import PictureFiles, list_files
+from hookrun.data.folder import Files, list_files
 from hookrun.data.samples import Samples, check_keys
 from hookrun.data.text import Documents, Texts
 from hookrun.errors import BadInput
@@ -28,4 +28,4 @@ def open_examples(config: Config, loaded: LoadedModel) -> Samples:
     if loaded.input_spec.takes == "text":
         return Texts(config, loaded, Documents(SENTENCES, "packaged sentence {}".format), provenance)
     names = list_files(PHOTOGRAPHS)
-    return PictureFiles(config, loaded, [str(PHOTOGRAPHS / name) for name in names], provenance, ids=names)
+    return Files(config, loaded, [str(PHOTOGRAPHS / name) for name in names], provenance, ids=names)

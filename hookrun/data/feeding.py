@@ -32,7 +32,9 @@ class Feeder:
         """Refuse a kind of data that the model cannot be given."""
         input_spec, takes = self._input_spec, self._input_spec.takes
         is_open = takes == "unknown" or input_spec.transform_is_users  # the user's transform may make anything of it
-        if holds not in ("text", "tensors") and (not (is_open or takes == holds) or input_spec.tokenizer is not None):
+        if holds not in ("text", "tensors", "pairs") and (
+            not (is_open or takes == holds) or input_spec.tokenizer is not None
+        ):
             taken = "arrays, such as an .npz file" if takes == "arrays" else takes
             raise BadInput(f"The data is {holds}, and {self._name} takes {taken}. {input_spec.advice}")
         if holds == "text" and input_spec.tokenizer is None and not input_spec.transform_is_users:

@@ -25,10 +25,8 @@ from hookrun.tensors.batch import Sample
 MEDIA: tuple[type[Medium], ...] = (Pictures, Sounds, Volumes, Videos, ArrayFiles)
 SUFFIXES = tuple(suffix for medium in MEDIA for suffix in medium.suffixes)
 
-_HINTED: dict[int, list[type[Medium]]] = {
-    1: [Sounds],
-    3: [Volumes, Videos],
-}  # by the dimensions of a model's first convolution
+# By the dimensions of a model's first convolution.
+_HINTED: dict[int, list[type[Medium]]] = {1: [Sounds], 3: [Volumes, Videos]}
 _TRIES = 16  # unreadable files to look past
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
@@ -52,7 +50,7 @@ def open_folder(config: Config, loaded: LoadedModel) -> Samples:
     paths = [os.path.join(root, name) for name in ids]
     labels, names = _classes(config, ids, paths)
     provenance = {"kind": "folder", "path": str(path)}
-    return PictureFiles(
+    return Files(
         config, loaded, paths, provenance, ids=ids, labels=labels, class_names=names, labels_are_text=bool(labels)
     )
 
@@ -99,7 +97,7 @@ def _classes(config: Config, ids: list[str], paths: list[str]) -> tuple[list[int
     return None, classes
 
 
-class PictureFiles(Samples):
+class Files(Samples):
     """Pictures, sounds, volumes, videos or arrays, by their names' suffixes."""
 
     thread_safe = True
@@ -118,11 +116,14 @@ class PictureFiles(Samples):
         """`places` are the rows of the table that listed the files, if one did. `locate` finds a path in it."""
         super().__init__(config, loaded, len(paths), provenance, **known)
         self._paths, self._places, self._locate = paths[: len(self)], places, locate
-        self._medium = medium = _medium(paths, loaded)(config, loaded, self._feeder)
+        self._medium = medium = self._kind(paths, loaded)(config, loaded, self._feeder)
         self.holds, self.preprocess_keys = medium.holds, medium.keys
         with collect_caveats(quiet=True):
             medium.settle(self._readable(paths[:_TRIES]), loaded.module)
         self.provenance |= {"preprocessing": medium.settings} if medium.settings else {}
+
+    def _kind(self, paths: Sequence[str], loaded: LoadedModel) -> type[Medium]:
+        return _medium(paths, loaded)
 
     def _readable(self, paths: Sequence[str]) -> Iterator[Any]:
         for path in filter(os.path.isfile, paths):
@@ -149,6 +150,10 @@ class PictureFiles(Samples):
         return self._with_columns(self._read(index, self._locate(name)))
 
     def _read(self, index: int, path: str) -> Sample:
+        sample, content = self._decoded(index, path)
+        return self._feeder.fill(sample, self._medium.prepare(content, sample), self.where(index))
+
+    def _decoded(self, index: int, path: str) -> tuple[Sample, Any]:
         try:
             with _open(path) as file:
                 content = self._medium.decode(path)
@@ -159,8 +164,7 @@ class PictureFiles(Samples):
             reason = f"there is no file {path}" if isinstance(error, FileNotFoundError) else str(error)
             listed = f" ({self._places[index]})" if self._places else ""
             raise UnreadableSample(self._id(index), f"{reason.rstrip('.') or type(error).__name__}{listed}") from error
-        sample = self._blank(index, digest)
-        return self._feeder.fill(sample, self._medium.prepare(content, sample), self.where(index))
+        return self._blank(index, digest), content
 
     def _extent(self) -> tuple[int, object]:
         sizes = [_size(path) for path in self._paths]

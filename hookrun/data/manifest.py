@@ -13,9 +13,10 @@ from hookrun.common.textfiles import existing_path
 from hookrun.data import arrow, columns
 from hookrun.data.arrow import ArrowTable
 from hookrun.data.cells import other_columns
-from hookrun.data.folder import SUFFIXES, PictureFiles
+from hookrun.data.folder import SUFFIXES, Files
 from hookrun.data.labels import clean, given_classes, number_labels
 from hookrun.data.lazy import Mapped
+from hookrun.data.pairs import Pairs
 from hookrun.data.samples import Samples, check_keys, dataset_path
 from hookrun.data.tables import Table, read_table
 from hookrun.data.text import WINDOW_KEYS, Documents, Texts
@@ -34,7 +35,9 @@ def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
     usual = columns.PATHS + (columns.TEXTS if input_spec.transform_is_users else ())
     if reads_text:
         usual = (*(columns.CHATS if dataset.chat is True else ()), *columns.TEXTS, *columns.CHATS, "inputids")
-    table = _open_table(path, dataset, usual)
+    table = _open_table(path, dataset, (*usual, *(columns.PATHS if input_spec.pair else ())))
+    if is_paired := input_spec.pair is not None and _lists_pictures(table, dataset):
+        reads_text, usual = False, columns.PATHS
     input_column = columns.find(table.header, usual, dataset.input_column, "dataset.input_column", path)
     if input_column is None:
         raise BadInput(
@@ -63,7 +66,9 @@ def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
         if columns.simplify(input_column) == "inputids":
             documents.per_token = {name: table.column(name) for name in PER_TOKEN[1:] if name in table.header}
         return Texts(config, loaded, documents, provenance, **known, **_columns(table, {*used, *documents.per_token}))
-    check_keys(dataset, "a table of files", "path", "root", "split", *columns.KEYS)
+    check_keys(
+        dataset, "a table of files", "path", "root", "split", *columns.KEYS, *(["pair_column"] if is_paired else [])
+    )
     root = existing_path(dataset.root, "dataset.root") if dataset.root else path if path.is_dir() else path.parent
     names = [name.strip().replace("\\", "/") for name in _strings(table, input_column)]
     paths = [_locate(root, name) for name in names]
@@ -77,7 +82,19 @@ def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
         first = absent[0]
         log.warning("%d file(s) do not exist, the first at %s: %s", len(absent), table.place(first), paths[first])
     known |= {"places": Mapped(table.place, len(table)), "locate": partial(_locate, root), **_columns(table, used)}
-    return PictureFiles(config, loaded, paths, provenance, ids=names, **known)
+    if is_paired:
+        column = seconds["pair_column"] or columns.find(free, columns.CAPTIONS, None, "dataset.pair_column", path)
+        if column:
+            provenance["pair_column"] = column
+            return Pairs(config, loaded, paths, provenance, texts=_strings(table, column), ids=names, **known)
+    return Files(config, loaded, paths, provenance, ids=names, **known)
+
+
+def _lists_pictures(table: AnyTable, dataset: DatasetConfig) -> bool:
+    """Whether the column that would be the input starts with a picture's name."""
+    usual = [columns.simplify(dataset.input_column)] if dataset.input_column else columns.PATHS
+    firsts = (table.column(name)[0] for name in table.header if columns.simplify(name) in usual and len(table))
+    return any(isinstance(first, str) and first.strip().lower().endswith(SUFFIXES) for first in firsts)
 
 
 def _open_table(path: Path, dataset: DatasetConfig, usual: Sequence[str]) -> AnyTable:

@@ -14,7 +14,7 @@ from hookrun.tensors.seeding import seeded
 
 MAX_PIXELS = 175_000_000  # of a picture, before and after it is resized
 
-Holds = Literal["pictures", "text", "tensors", "sounds", "volumes", "videos"]
+Holds = Literal["pictures", "text", "tensors", "sounds", "volumes", "videos", "pairs"]
 
 
 class Unfit(ValueError):
