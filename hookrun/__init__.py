@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hookrun.analysis.comparing import compare
+    from hookrun.analysis.probing import probe
     from hookrun.api import run
     from hookrun.capturing.hooks import find_hooks
     from hookrun.errors import BadInput, HookrunError, RunFailed, SkippedUnderStrict
@@ -19,14 +21,18 @@ __all__ = [
     "RunFailed",
     "SkippedUnderStrict",
     "capture",
+    "compare",
     "find_hooks",
     "open",
+    "probe",
     "run",
 ]
 
 _HOMES = {
     "run": ("api", "run"),
     "capture": ("live", "capture"),
+    "compare": ("analysis.comparing", "compare"),
+    "probe": ("analysis.probing", "probe"),
     "find_hooks": ("capturing.hooks", "find_hooks"),
     "NotStored": ("store", "NotStored"),
     "open": ("store", "open_results"),

@@ -39,7 +39,11 @@ def test_a_mistyped_key_beside_a_factory_is_named(record):
         record({"factory": "net.py:build", "chekpoint": "weights.pt"})
 
 
-@pytest.mark.parametrize("function", [hookrun.run, hookrun.open, *METHODS], ids=lambda function: function.__qualname__)
+@pytest.mark.parametrize(
+    "function",
+    [hookrun.run, hookrun.open, hookrun.compare, hookrun.probe, *METHODS],
+    ids=lambda function: function.__qualname__,
+)
 def test_each_argument_is_documented(function):
     documented = re.findall(r"^ +\**(\w+): ", inspect.getdoc(function), re.MULTILINE)
     assert set(inspect.signature(function).parameters) - {"self"} <= set(documented)

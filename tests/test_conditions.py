@@ -15,6 +15,7 @@ COLUMNS = {
     "day": np.array(["2024-01-02", "2023-12-31", "", "2024-03-01"], object),
     "label": Classes(np.array([0, 1, 1, -1]), ["cat", "dog"]),
     "prediction": Classes([1, 1, 0, 2], ["dog", "cat", "hen"]),
+    "synset": Classes([0, 0, 1, 1], ["n01", "n02"]),
     "patient id": ["9007199254740993", "9007199254740992", "007", "7"],
     "gradcam.deletion": [1, 2, None, 4],
 }
@@ -47,6 +48,7 @@ COLUMNS = {
         ("label == 'dog'", [1, 2]),
         ("label != 1", [0]),
         ("label == prediction", [0, 2]),
+        ("label == synset", [0, 2]),
         ("`patient id` == 9007199254740993", [0]),
         ("`patient id` == '7'", [3]),
         ("`patient id` == 7", [2, 3]),

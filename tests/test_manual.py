@@ -35,7 +35,10 @@ RECORDED = {
         {"positive": (2, 3, 224, 224), "layer4/strongest": (2, 7, 7)},
     ],
     "docs/python.md": [],
-    "docs/probing.md": [{f"layer{n}.{m}/activation": (8, 32 << n) for n in (1, 2, 3, 4) for m in (0, 1)}],
+    "docs/probing.md": [
+        {f"layer{n}.{m}/activation": (8, 32 << n) for n in (1, 2, 3, 4) for m in (0, 1)},
+        {"layer4/gradcam": (8, 7, 7)},
+    ],
     "docs/format.md": [{"blocks.11.attn/gradient": (8, 197, 192)}],
 }
 # What the page's commands and snippets must print.
@@ -44,9 +47,10 @@ PRINTED = {
     "docs/causes.md": [r"attn_drop .*fused_attention", r"(?s)(puzzles\.py:\d+.*){3}"],
     "docs/attribution.md": [r"No differences\.", r"attribution: \[gradcam, saliency\]"],
     "docs/python.md": [r"layer4 +gradcam +fired", r"tensor\(\d", r"fc\.weight"],
+    "docs/probing.md": [r"layer4\.1 +\d\.\d+ ± \d\.\d+ +0\.500", r"layer1\.0 +layer", r"\(8, 8\)"],
     "docs/format.md": [r"\(197, 192\) \['sample', 'token', 'feature'\]", r"blocks\.11\.attn gradient fired"],
 }
-WRITTEN = {"README.md": "maps.html", "docs/probing.md": "depth.png"}
+WRITTEN = {"README.md": "maps.html", "docs/probing.md": "errors.pdf"}
 
 
 def sound_arrays(path, command):

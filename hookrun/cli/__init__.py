@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from hookrun.cli.arguments import parse_arguments
+from hookrun.cli.arguments import ANALYSES, parse_arguments
 from hookrun.common.messages import log, printable_lines, wrap
 from hookrun.errors import HookrunError, explain
 
@@ -52,6 +52,11 @@ def _dispatch(argv: list[str]) -> int:
         from hookrun.cli import viewing
 
         return {"show": viewing.show, "report": viewing.report}[arguments.command](arguments)
+    if arguments.command in ANALYSES:
+        from hookrun.cli import analysing
+
+        commands = {"compare": analysing.compare, "probe": analysing.probe, "export": analysing.export}
+        return commands[arguments.command](arguments)
     from hookrun.cli import running
 
     return {"run": running.run, "verify": running.verify}.get(arguments.command, running.survey)(arguments)

@@ -15,7 +15,12 @@ _USAGE = """hookrun [KEY=VALUE ...]            one run, one results file
        hookrun hooks [KEY=VALUE ...]      the hooks that the model already has
        hookrun show FILE                  a results file's report and contents
        hookrun report FILE [-o PAGE]      one self-contained HTML page
-       hookrun verify FILE                recompute some rows, and compare"""
+       hookrun verify FILE                recompute some rows, and compare
+       hookrun compare FILE [OTHER]       how alike the layers are: CKA or RSA
+       hookrun probe FILE                 each layer's linear probe of a label
+       hookrun export FILE -o OUT         a figure, a table or a volume's maps"""
+
+ANALYSES = ("compare", "probe", "export")
 
 _SUMMARY = "Record activations, gradients and attributions, with no silent hook."
 
@@ -33,6 +38,9 @@ _DESCRIPTIONS = {
     "show": "Print the report and the contents of a results file.",
     "report": "Write one self-contained HTML page from a results file.",
     "verify": "Recompute a sample of a results file's rows from its own config, and compare.",
+    "compare": "Compare every layer with every layer, on the samples whose ids both sides have.",
+    "probe": "Score a cross-validated linear probe of each layer, beside chance.",
+    "export": "Write chosen samples as a figure of their maps, as a table, or as NIfTI volumes.",
 }
 
 
@@ -64,6 +72,9 @@ def _parser(command: str) -> _Parser:
     else:
         parser = _Parser(f"hookrun {command}", description=_DESCRIPTIONS[command], allow_abbrev=False)
     add = parser.add_argument
+    if command in ANALYSES:
+        _add_analysis_flags(parser, command)
+        return parser
     if command in ("show", "report", "verify"):
         add("file", metavar="FILE", help="a results file")
     if command in ("run", "layers", "hooks"):
@@ -85,6 +96,33 @@ def _parser(command: str) -> _Parser:
         add("--all", action="store_true", help="recompute every row")
         add("--trust", action="store_true", help="run the code that the file names")
     return parser
+
+
+def _add_analysis_flags(parser: _Parser, command: str) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a results file")
+    if command == "compare":
+        add("other", nargs="?", metavar="OTHER", help="another, or a CSV table of dissimilarities; unset: FILE")
+        add("--method", type=str.lower, choices=("cka", "rsa"), help="unset: cka, and rsa against a table")
+    if command == "probe":
+        add("--label", default="label", metavar="COLUMN", help="the samples' column to predict; unset: label")
+        add("--group", metavar="COLUMN", help="samples with one value here stay on one side of each split")
+        add("--task", default="auto", choices=("auto", "classes", "numbers"), help="what the column holds")
+    if command == "export":
+        add("--output", "-o", required=True, metavar="OUT", help=".png, .pdf, .svg; .csv, .parquet; .nii.gz")
+        add("--where", metavar="COND", help="a condition on the samples' columns, such as 'label!=prediction'")
+        add("--top", type=int, metavar="N", help="the N samples that rank highest")
+        add("--by", metavar="COLUMN", help="what ranks them; unset: confidence, or else their order")
+        add("--lowest", action="store_true", help="rank from the lowest value")
+        add("--trust", action="store_true", help="run the code that the file names, to read its pictures")
+    else:
+        add("--output", "-o", metavar="OUT", help="a plot (.png, .pdf, .svg) or a table (.csv, .parquet)")
+        add("--json", action="store_true", help="print JSON")
+        add("--reduce", choices=("none", "mean"), help="flatten each sample's tensor, or average over its positions")
+    add("--layers", action="append", metavar="PATTERN", help="only these layers; it may be given several times")
+    add("--tensor", metavar="NAME", help="which of each layer's tensors or maps")
+    add("--run", type=int, metavar="N", help="one run of FILE's sweep")
+    add("--overwrite", action="store_true", help="replace OUT if it exists")
 
 
 def _key_list() -> str:

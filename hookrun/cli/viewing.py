@@ -1,6 +1,8 @@
 """The commands that read a results file. They import neither torch nor Hydra, and run nothing that it names."""
 
 import json
+import re
+import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -28,8 +30,14 @@ def show(arguments: Namespace) -> int:
 
 def report(arguments: Namespace) -> int:
     """`hookrun report`: write a file's HTML page."""
+    from hookrun.analysis.writing import FIGURES, TABLES, VOLUMES
     from hookrun.report.page import write_page
 
+    if (arguments.output or "").lower().endswith((*FIGURES, *TABLES, *VOLUMES, ".jpg", ".jpeg")):
+        command = shlex.join(
+            ["hookrun", "export", arguments.file, "-o", re.sub(r"(?i)\.jpe?g$", ".png", arguments.output)]
+        )
+        raise BadInput(f"`hookrun report` writes HTML. For a figure or a table, type:\n  {command}")
     with open_results(arguments.file) as results:
         page = Path(arguments.output).expanduser() if arguments.output else results.path.with_suffix(".html")
         write_page(results, page, overwrite=arguments.overwrite)

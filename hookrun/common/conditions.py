@@ -158,6 +158,10 @@ class Condition:
         sides, is_order = (left, right), compare not in (operator.eq, operator.ne)
         has_blank = any(not side.name and side.values == "" for side in sides)
         both_numeric = is_order and all(side.name and side.first_word is None for side in sides)
+        if isinstance(left.values, Classes) and isinstance(right.values, Classes):
+            # Two spellings of the same classes, such as WordNet ids and words, compare by number.
+            one, other = left.values.names, right.values.names
+            both_numeric |= len(one) == len(other) and set(one) != set(other)
         if has_blank or (all(side.has_text for side in sides) and not both_numeric):
             known = (left.text != "") & (right.text != "") if is_order and not has_blank else True
             return _as_truths(compare(left.text, right.text), known)

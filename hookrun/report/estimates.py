@@ -81,6 +81,13 @@ class Columns:
 
     def accuracy(self, run: RunResults, column: str = "prediction") -> Accuracy | None:
         """None if the run has no labels or no predictions."""
+        rights = self.rights(run, column)
+        if isinstance(rights, np.ndarray):
+            return Accuracy(int(np.nansum(rights)), int(np.isfinite(rights).sum()))
+        return None if rights is None else Accuracy(objection=rights)
+
+    def rights(self, run: RunResults, column: str = "prediction") -> NDArray[np.float64] | str | None:
+        """1 for a right prediction, 0 for a wrong one, and NaN without a label; or why they cannot be compared."""
         labels = self.get(run, "label")
         if labels is None or labels.dtype.kind not in "iuf" or (predictions := self.get(run, column)) is None:
             return None
@@ -94,10 +101,11 @@ class Columns:
             if len(places) == len(outputs) and places.keys() >= set(names) and labels.max() < len(names):
                 labels = np.array([places[name] for name in names])[labels]
             elif len(names) != len(outputs):
-                return Accuracy(objection="as the data's classes are not the model's (see dataset.classes)")
+                return "as the data's classes are not the model's (see dataset.classes)"
         elif names is not None and predictions.max() >= len(names):
-            return Accuracy(objection="as the model has more classes than the data (see dataset.classes)")
-        right = int((labels == predictions).sum())
-        if "predicted_token" in run.samples and names is None and not right:
-            return Accuracy(objection="as no label is the id of the predicted token")
-        return Accuracy(right, len(labels))
+            return "as the model has more classes than the data (see dataset.classes)"
+        rights = np.full(len(known), np.nan)
+        rights[known] = labels == predictions
+        if "predicted_token" in run.samples and names is None and not rights[known].any():
+            return "as no label is the id of the predicted token"
+        return rights

@@ -1,0 +1,78 @@
+"""A volume's maps as NIfTI files, on the grid that the model saw and in the scan's own coordinates."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hookrun.analysis.features import Rows, row_axes
+from hookrun.analysis.writing import VOLUMES, check_free, optional, replacing, suffix_of
+from hookrun.common.messages import log, some
+from hookrun.common.schema import TENSORS
+from hookrun.errors import BadInput
+from hookrun.store import Array, RunResults
+
+_GRID = ("depth", "height", "width")
+
+
+def export_volumes(
+    run: RunResults, rows: Rows, path: Path, overwrite: bool, layers: Sequence[str] | None, tensor: str | None
+) -> list[Path]:
+    """A file for each sample, named after it if there are several. Several maps lie along a fourth axis."""
+    maps = dict(_maps(run, layers, tensor))
+    if not maps:
+        raise BadInput(
+            "There is no such map over a depth, a height and a width. Record volumes with attribution=gradcam, "
+            "or export pictures' maps as .png."
+        )
+    nibabel = optional("nibabel", "NIfTI")
+    paths = _paths(path, run.samples.id[rows].tolist(), rows)
+    for each in paths:
+        check_free(each, overwrite)
+    if "affine" not in run.samples:
+        log.warning("The samples came with no affine, so the maps are in voxels, and may not lie over their scans.")
+    if len(maps) > 1:
+        log.info("Along the fourth axis lie: %s.", some(maps, 50))
+    for row, each in zip(rows.tolist(), paths, strict=True):
+        volumes = [_at_input_size(name, array, row) for name, array in maps.items()]
+        affine = np.asarray(run.samples.affine[row], np.float64) if "affine" in run.samples else np.eye(4)
+        with replacing(each) as draft:
+            nibabel.save(nibabel.Nifti1Image(np.stack(volumes, -1) if volumes[1:] else volumes[0], affine), draft)
+    return paths
+
+
+def _maps(run: RunResults, layers: Sequence[str] | None, tensor: str | None) -> Iterator[tuple[str, Array]]:
+    groups = {f" of {name}": tensors for name, tensors in run.layers(layers).items()}
+    for place, tensors in (groups if layers else {"": run.attributions} | groups).items():
+        for name, array in tensors.items():
+            is_map = name.partition(".")[0] not in TENSORS and set(_GRID) <= set(row_axes(array))
+            if is_map and tensor in (None, name):
+                yield name + place, array
+
+
+def _paths(path: Path, ids: Sequence[str], rows: Rows) -> list[Path]:
+    if len(ids) == 1:
+        return [path]
+    suffix = suffix_of(path, VOLUMES)
+    names = [re.sub(r"[^\w-]+", "_", re.sub(r"\.nii(\.gz)?$", "", name))[-100:] for name in ids]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{row}-{name}" for row, name in zip(rows, names, strict=True)]
+    return [path.with_name(f"{path.name[: -len(suffix)]}-{name}{suffix}") for name in names]
+
+
+def _at_input_size(name: str, array: Array, row: int) -> NDArray[Any]:
+    """Summed over any channels, and resized trilinearly."""
+    from scipy.ndimage import zoom
+
+    values, size = np.asarray(array.row(row), np.float32), array.attrs.get("input_size", ())
+    values = np.moveaxis(values, [row_axes(array).index(axis) for axis in _GRID], range(3))
+    values = values.sum(tuple(range(3, values.ndim)))
+    if len(size) != 3:
+        raise BadInput(
+            f"The file does not say how large a volume the {name} is of, as when the volumes differ in size. "
+            "Record those of one size together."
+        )
+    return np.asarray(zoom(values, np.divide(size, values.shape), order=1, mode="nearest", grid_mode=True))
