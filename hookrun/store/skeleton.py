@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,16 @@ def _written_bytes(layout: PassLayout) -> int:
     return arrays + runs + 8 * layout.rows + sum(64 + 4 * len(name) for name in names)
 
 
+@dataclass(frozen=True, eq=False)
+class _Made:
+    """A dataset that has been made and closed. An open one takes tens of kilobytes, and a sweep has thousands."""
+
+    path: bytes  # in the holding group
+    shape: tuple[int, ...]
+    reference: Any
+    offset: int | None = None  # of the space that is set aside for it
+
+
 class _Maker:
     """Makes datasets in a holding group, and links them wherever they belong.
 
@@ -70,50 +81,61 @@ class _Maker:
     """
 
     def __init__(self, file: Any) -> None:
-        self._holder, self._numbers = file.create_group(_HOLDER), count()
-        self._groups: dict[Any, Any] = {}
-        self._attached: dict[int, tuple[Any, list[tuple[Any, int]]]] = {}  # each scale, with its datasets and axes
+        self._file, self._paths = file, (f"/{_HOLDER}/{number}".encode() for number in count())
+        file.create_group(_HOLDER)
+        self._groups: dict[Any, bytes] = {}  # the path of each, by its members
+        self._users: dict[_Made, list[tuple[Any, int]]] = {}  # of each scale: its datasets, with their axes
         self._set_aside = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         self._set_aside.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         self._set_aside.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
         self._set_aside.set_obj_track_times(False)
+        self._utf8 = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+        self._utf8.set_char_encoding(h5py.h5t.CSET_UTF8)
 
-    def _create(self, shape: tuple[int, ...], dtype: Any, **options: Any) -> Any:
-        return self._holder.create_dataset(str(next(self._numbers)), shape, dtype, track_times=False, **options)
+    def open(self, made: _Made) -> Any:
+        return self._file[made.path]
 
-    def scale(self, name: str, size: int) -> Any:
-        scale = self._create((size,), np.int64)
+    def scale(self, name: str, size: int) -> _Made:
+        path = next(self._paths)
+        scale = self._file.create_dataset(path, (size,), np.int64, track_times=False)
         for start in range(0, size, 16 * _ROWS_AT_ONCE):
             stop = min(start + 16 * _ROWS_AT_ONCE, size)
             scale[start:stop] = np.arange(start, stop)
         scale.make_scale(storable(name))
-        return scale
+        return _Made(path, (size,), scale.ref)
 
-    def dataset(self, scales: dict[str, Any], dtype: Any, **options: Any) -> Any:
-        return self._with_axes(self._create(tuple(map(len, scales.values())), dtype, **options), scales)
+    def dataset(self, scales: dict[str, _Made], dtype: Any, **options: Any) -> _Made:
+        path, shape = next(self._paths), tuple(scale.shape[0] for scale in scales.values())
+        dataset = self._file.create_dataset(path, shape, dtype, track_times=False, **options)
+        return _Made(path, shape, self._name_axes(dataset.id, scales))
 
-    def allocated(self, scales: dict[str, Any], dtype: Any) -> Any:
+    def allocated(self, scales: dict[str, _Made], dtype: Any) -> _Made:
         """A dataset whose space is set aside. Most are, so it takes h5py's quicker, low-level way."""
-        name, space = b"%d" % next(self._numbers), h5py.h5s.create_simple(tuple(map(len, scales.values())))
-        made = h5py.h5d.create(self._holder.id, name, h5py.h5t.py_create(dtype, logical=True), space, self._set_aside)
-        return self._with_axes(h5py.Dataset(made), scales)
+        path, shape = next(self._paths), tuple(scale.shape[0] for scale in scales.values())
+        kind, space = h5py.h5t.py_create(dtype, logical=True), h5py.h5s.create_simple(shape)
+        dataset = h5py.h5d.create(self._file.id, path, kind, space, self._set_aside)
+        return _Made(path, shape, self._name_axes(dataset, scales), dataset.get_offset() if all(shape) else None)
 
-    def _with_axes(self, dataset: Any, scales: dict[str, Any]) -> Any:
-        references = np.empty(len(scales), _SCALES_OF_AXIS)
+    def _name_axes(self, dataset: Any, scales: dict[str, _Made]) -> Any:
+        """Returns the reference by which the scales will know the dataset."""
+        reference = h5py.h5r.create(dataset, b".", h5py.h5r.OBJECT)
+        own_scales = np.empty(len(scales), _SCALES_OF_AXIS)
         for axis, (name, scale) in enumerate(scales.items()):
-            references[axis] = np.array([scale.ref], h5py.ref_dtype)
-            self._attached.setdefault(id(scale), (scale, []))[1].append((dataset.ref, axis))
-            h5py.h5ds.set_label(dataset.id, axis, storable(name).encode())
-        _set_attribute(dataset, "DIMENSION_LIST", references)
-        return dataset
+            own_scales[axis] = np.array([scale.reference], h5py.ref_dtype)
+            self._users.setdefault(scale, []).append((reference, axis))
+            h5py.h5ds.set_label(dataset, axis, storable(name).encode())
+        _set_attribute(dataset, "DIMENSION_LIST", own_scales)
+        return reference
 
     def attach_scales(self) -> None:
         """Give each scale its list of datasets. HDF5's own call writes the whole list anew for each one added."""
-        for scale, users in self._attached.values():
-            _set_attribute(scale, "REFERENCE_LIST", np.array(users, _USER_OF_SCALE))
+        for scale, users in self._users.items():
+            _set_attribute(self.open(scale).id, "REFERENCE_LIST", np.array(users, _USER_OF_SCALE))
 
-    def text(self, value: str) -> Any:
-        return self._create((), _STRING, data=storable(value))
+    def text(self, value: str) -> _Made:
+        path = next(self._paths)
+        self._file.create_dataset(path, (), _STRING, data=storable(value), track_times=False)
+        return _Made(path, (), None)
 
     def table(self, axis: str, columns: dict[str, Any]) -> Tree:
         scales = {axis: self.scale(axis, len(next(iter(columns.values()))))}
@@ -122,23 +144,24 @@ class _Maker:
     def link(self, group: Any, tree: Tree) -> None:
         """Groups with the same members are one group, which keeps a large sweep small and quick."""
         for name, member in tree.items():
-            if not isinstance(member, dict):
-                group[storable(name)] = member
-            elif (signature := _signature(member)) in self._groups:
-                group[storable(name)] = self._groups[signature]
+            signature = _signature(member) if isinstance(member, dict) else None
+            if signature is None or signature in self._groups:
+                path = member.path if signature is None else self._groups[signature]
+                group.id.links.create_hard(storable(name).encode(), self._file.id, path, lcpl=self._utf8)
             else:
-                self._groups[signature] = group.create_group(storable(name), track_order=True)
-                self.link(self._groups[signature], member)
+                made = group.create_group(storable(name), track_order=True)
+                self._groups[signature] = made.name.encode()
+                self.link(made, member)
 
 
 def _set_attribute(node: Any, name: str, values: Any) -> None:
     """Quicker than `attrs`, which is ready to replace one."""
     kind, space = h5py.h5t.py_create(values.dtype, logical=True), h5py.h5s.create_simple(values.shape)
-    h5py.h5a.create(node.id, name.encode(), kind, space).write(values)
+    h5py.h5a.create(node, name.encode(), kind, space).write(values)
 
 
 def _signature(tree: Tree) -> tuple[Any, ...]:
-    return tuple((name, _signature(item) if isinstance(item, dict) else id(item)) for name, item in tree.items())
+    return tuple((name, _signature(item) if isinstance(item, dict) else item) for name, item in tree.items())
 
 
 def _report(maker: _Maker, rows: list[ReportRow]) -> Tree:
@@ -155,8 +178,8 @@ class _PassDatasets:
         self._sample = {"sample": maker.scale("sample", layout.rows)}
         self._site_scales: dict[tuple[Any, ...], Any] = {}
         self._scales: dict[Part, dict[str, Any]] = {}
-        self._datasets: dict[Part, Any] = {}
-        self._checksums: dict[Part, Any] = {}
+        self._datasets: dict[Part, _Made] = {}
+        self._checksums: dict[Part, _Made] = {}
         for part, axes in name_axes(layout.arrays).items():
             if part in linked:  # the space of any other would be freed, and then written to by the merge
                 self._create(part, axes)
@@ -195,10 +218,10 @@ class _PassDatasets:
             dataset = maker.dataset(scales, array.dtype, chunks=(1, *array.shape), **filters)
         else:
             dataset = maker.allocated(scales, array.dtype)
-        if part.role == "values":
-            dataset.attrs.update({name: value for name, value in array.attrs.items() if value is not None})
+        if part.role == "values" and array.attrs:
+            maker.open(dataset).attrs.update({name: value for name, value in array.attrs.items() if value is not None})
         self._datasets[part] = dataset
-        if not is_preview and dataset.dtype.kind != "O":
+        if not is_preview and not (array.is_text and part.role == "values"):
             self._checksums[part] = maker.allocated(self._sample, np.uint32)
 
     def _write_text_and_compressed(self) -> None:
@@ -206,15 +229,16 @@ class _PassDatasets:
         for segment in layout.folder.segments():
             with segment.data_path.open("rb") as data:
                 for key, block, rows in layout.pieces(segment):
-                    array, dataset = layout.arrays[key], self._datasets.get(Part(key))
-                    if dataset is None:
+                    array, made = layout.arrays[key], self._datasets.get(Part(key))
+                    if made is None or not (array.is_text or array.compressed):
                         continue
+                    dataset = self._maker.open(made)
                     if array.is_text:
                         for some, values in array.fit(block, rows, data):
                             texts = _strings(values.flat).reshape(values.shape)
                             for part, first in stretches(some):
                                 dataset[first : first + len(texts[part])] = texts[part]
-                    elif array.compressed:
+                    else:
                         if block is not None and array.matches(block):
                             chunks = block.packed_rows(data)
                         else:
@@ -225,17 +249,14 @@ class _PassDatasets:
                             dataset.id.write_direct_chunk((row, *[0] * len(array.shape)), chunk)
 
     def _digest_samples(self) -> str:
-        digests, whole = self._datasets[Part(DIGEST)], hashlib.sha256()
+        digests, whole = self._maker.open(self._datasets[Part(DIGEST)]), hashlib.sha256()
         for start in range(0, len(digests), _ROWS_AT_ONCE):
             whole.update(b"".join(digest + b"\n" for digest in digests[start : start + _ROWS_AT_ONCE]))
         return whole.hexdigest()
 
     def offsets(self) -> Offsets:
-        def raw_offset(dataset: Any) -> int | None:
-            is_raw = dataset is not None and dataset.dtype.kind != "O" and dataset.size and not dataset.chunks
-            return int(dataset.id.get_offset()) if is_raw else None
-
-        return {str(p): (raw_offset(d), raw_offset(self._checksums.get(p))) for p, d in self._datasets.items()}
+        checksums = {part: made.offset for part, made in self._checksums.items()}
+        return {str(part): (made.offset, checksums.get(part)) for part, made in self._datasets.items()}
 
     def tree(self, run: RunRecord, view: RunView) -> Tree:
         provenance = to_json({**run.provenance, "samples_digest": self._samples_digest})
