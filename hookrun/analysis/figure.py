@@ -114,6 +114,8 @@ def _read_maps(chosen: Sequence[Drawing], runs: Sequence[RunResults], ids: Seque
 
 
 def _map(chosen: Drawing, row: int) -> NDArray[Any] | None:
+    if not chosen.on_picture:
+        raise CannotDraw("The file does not show where in the picture its windows lie. `hookrun report` draws them.")
     values = chosen.project(chosen, np.asarray(chosen.array.row(row), np.float32))[0]
     return values if np.isfinite(values).any() else None
 

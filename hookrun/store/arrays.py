@@ -205,6 +205,9 @@ class Tensors(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
     def __getitem__(self, name: str) -> Array:
         if name in self._names:
             return Array(self._source, f"{self._path}/{name}")

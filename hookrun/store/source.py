@@ -97,7 +97,7 @@ class ResultsFile:
             return self._root()
         node = self._opened.pop(address, None)
         if node is None:
-            node = None if address == _ELSEWHERE else self._root()[path.strip("/")]
+            node = None if address == _ELSEWHERE else _open_node(self._root(), path)
             if node is None or (isinstance(node, h5py.Dataset) and not _stands_alone(node)):
                 raise BadInput(
                     f"{self.path} is not as hookrun wrote it: {path!r} refers to another place or to a plugin, "
@@ -181,7 +181,16 @@ def decoded(dataset: Any) -> Any:
     return dataset.asstr(errors="replace") if h5py.check_string_dtype(dataset.dtype) else dataset
 
 
+def _open_node(file: Any, path: str) -> Any:
+    """As `file[path]`, but quicker. None for a named type."""
+    node = h5py.h5o.open(file.id, path.strip("/").encode())
+    if isinstance(node, h5py.h5d.DatasetID):
+        return h5py.Dataset(node, readonly=True)
+    return h5py.Group(node) if isinstance(node, h5py.h5g.GroupID) else None
+
+
 def _stands_alone(dataset: Any) -> bool:
     properties = dataset.id.get_create_plist()
     filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
-    return not dataset.is_virtual and not dataset.external and all(code in _BUILT_IN_FILTERS for code in filters)
+    is_inside = properties.get_layout() != h5py.h5d.VIRTUAL and not properties.get_external_count()
+    return is_inside and all(code in _BUILT_IN_FILTERS for code in filters)
