@@ -16,6 +16,7 @@ import hookrun
 from hookrun.capturing import torch_private as private
 from hookrun.capturing.forward import OperationTap, graph_nodes
 from hookrun.capturing.frames import model_place, torch_files
+from hookrun.errors import RunFailed
 
 
 class Names(OperationTap):
@@ -208,3 +209,48 @@ def test_onednn():
     x, weight = x[0, 0], torch.randn(4, 8)
     ours = private.packed_linear(x, private.pack_linear(weight), bias, relu)
     torch.testing.assert_close(ours, F.linear(x, weight, bias).relu())
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.attend = nn.Conv2d(3, 8, 3, padding=1), nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, x):
+        tokens = self.conv(x).relu()[:, :, ::8, ::8].flatten(2).mT
+        return self.attend(tokens, tokens, tokens)[0].mean(1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch._C, "_current_graph_task_id"),
+        (torch._C._functorch, "is_legacy_batchedtensor"),
+        (torch._C._autograd, "_top_saved_tensors_default_hooks"),
+        (torch.utils.checkpoint, "CheckpointFunction"),
+        (nn.modules.module, "_global_is_full_backward_hook"),
+        (private, "_onednn"),
+    ],
+)
+def test_a_name_that_torch_drops_gets_a_notice_and_the_same_tensors(monkeypatch, caplog, record, owner, name):
+    if owner is private and platform.machine() != "x86_64":
+        pytest.skip("oneDNN's packed weights are used on x86 only")
+    model, x = Attending().eval(), torch.randn(3, 3, 48, 48)
+    outputs = []
+    with model.attend.register_forward_hook(lambda _, __, out: outputs.append(out[0])):
+        [gradient] = torch.autograd.grad(model(x)[:, 0].sum(), outputs)
+    private._tell.cache_clear()
+    monkeypatch.setattr(owner, name, object()) if owner is private else monkeypatch.delattr(owner, name)
+    stored = record(model, x, layers="attend", target=0, device="cpu")["attend"]
+    with private.without_checkpoints(), hookrun.capture(model, "attend") as trace:
+        model(x), model(x)[:, 0].sum().backward()
+    for found in (stored, trace["attend"]):
+        torch.testing.assert_close(torch.as_tensor(found["activation.0"][:]), outputs[0])
+        torch.testing.assert_close(torch.as_tensor(found["gradient.0"][:]), gradient)
+    assert "lacks a private name" in caplog.text
+
+
+def test_with_no_safe_path_the_run_stops_and_names_the_torch_to_install(monkeypatch):
+    monkeypatch.delattr(torch._C, "_is_fwd_grad_enabled")
+    with pytest.raises(RunFailed, match=r"_is_fwd_grad_enabled.*tested up to torch 2\."):
+        private.is_in_autograd_function()

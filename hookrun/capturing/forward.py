@@ -75,9 +75,10 @@ class OperationTap(Tap, TorchFunctionMode):
         raise NotImplementedError
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.multi_head_attention_forward:  # which torch presents as one call
+        # torch presents this function as one call.
+        if func is nn.functional.multi_head_attention_forward and (body := torch_private.without_dispatch(func)):
             with self:
-                return torch_private.without_dispatch(func)(*args, **(kwargs or {}))
+                return body(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         return self.handle(func.__self__.__name__ if name == "__get__" else name, func, args, kwargs or {})
 

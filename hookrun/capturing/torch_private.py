@@ -1,18 +1,28 @@
-"""All that hookrun uses of torch beyond its public API. tests/test_torch_private.py checks each use."""
+"""All that hookrun uses of torch beyond its public API. tests/test_torch_private.py checks each use.
+
+Where a newer torch has dropped a name, hookrun says so and takes a plainer path, or stops if none is safe.
+"""
 
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils import checkpoint
 
+from hookrun.common.messages import log
+from hookrun.errors import RunFailed
+
 HookTable = dict[int, Any]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+NEWEST_TESTED = "2.14"
 
 # Functions, by the names under which a TorchFunctionMode sees them.
 SET_GRAD_ENABLED = "_set_grad_enabled"
@@ -34,9 +44,49 @@ _MODULE_TABLES = {
     "backward_pre": "_backward_pre_hooks",
     "backward": "_backward_hooks",
 }
+_WAY_OUT = f"hookrun was tested up to torch {NEWEST_TESTED}: install that, or upgrade hookrun."
 _onednn: Any = torch.ops.mkldnn
 
 
+@functools.cache
+def _tell(missing: str, consequence: str) -> None:
+    log.warning("%s, so %s. %s", _lacks(missing), consequence, _WAY_OUT)
+
+
+def _lacks(missing: str) -> str:
+    return f"torch {torch.__version__} lacks a private name that hookrun uses ({missing})"
+
+
+def _otherwise(consequence: str, plain: Callable[..., Any] | None) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Where torch lacks what the function uses, `plain` takes its place after a notice. With None, the run stops."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                return function(*args, **kwargs)
+            except AttributeError as error:
+                missing = error.name or str(error)
+            if plain is None:
+                raise RunFailed(f"{_lacks(missing)}, so {consequence}. {_WAY_OUT}")
+            _tell(missing, consequence)
+            result: T = plain(*args, **kwargs)
+            return result
+
+        return guarded
+
+    return decorate
+
+
+def _no_onednn(*_: Any) -> NoReturn:
+    raise NotImplementedError  # the rewrite is then left out, as is any that fails
+
+
+_hooks_unseen = _otherwise("the model's own hooks are not found, and not reported", lambda _: {})
+_unpacked = _otherwise("some layers run more slowly", _no_onednn)
+
+
+@_hooks_unseen
 def hook_tables(module: nn.Module | None) -> dict[str, HookTable]:
     """A module's hooks by kind, or for None the global ones."""
     owner, prefix = (torch_module, "_global") if module is None else (module, "")
@@ -46,6 +96,7 @@ def hook_tables(module: nn.Module | None) -> dict[str, HookTable]:
     return tables
 
 
+@_hooks_unseen
 def tensor_hook_tables(tensor: Tensor) -> dict[str, HookTable]:
     """A leaf tensor's hooks by kind."""
     return {"tensor": tensor._backward_hooks or {}, "post_accumulate_grad": tensor._post_accumulate_grad_hooks or {}}
@@ -54,39 +105,46 @@ def tensor_hook_tables(tensor: Tensor) -> dict[str, HookTable]:
 def unwrap_hook(hook: Any) -> tuple[Any, list[Any]]:
     """The function behind partials and torch's own wrapper, and the arguments that they bind."""
     bound: list[Any] = []
-    while isinstance(hook, functools.partial | torch_module._WrappedHook):
+    while isinstance(hook, (functools.partial, getattr(torch_module, "_WrappedHook", functools.partial))):
         bound += [*getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
         hook = hook.func if isinstance(hook, functools.partial) else hook.hook
     return hook, bound
 
 
+@_otherwise("a scripted model may not get its buffers back", setattr)
 def set_buffer(module: nn.Module, name: str, buffer: Tensor) -> None:
     """Works on a scripted module too, which keeps its buffers outside its attributes."""
     module._buffers[name] = buffer
 
 
+@_otherwise("writes in place cannot be seen", None)
 def version(tensor: Tensor) -> int:
     """How often a tensor has been written to in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
+@_otherwise("the report does not tell views from other tensors", lambda _: False)
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+@_otherwise("a jagged tensor cannot be recorded", None)
 def ragged_axis(jagged: Any) -> int:
     return int(jagged._ragged_idx)
 
 
+@_otherwise("gradients cannot be forced through a cut", None)
 def is_in_autograd_function() -> bool:
     """Whether the `forward` of a `torch.autograd.Function` is running."""
     return not torch.is_inference_mode_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
+@_otherwise("capture may get no gradients from a checkpointed model", lambda: False)
 def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+@_otherwise("capture does not work under torch.func", lambda *_: False)
 def is_transformed(tensor: Tensor | None = None) -> bool:
     """Whether `torch.func` is at work, or `tensor` is the gradient of a vectorised Jacobian."""
     is_batched = tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor)
@@ -103,12 +161,15 @@ def leaf_of(node: Any) -> Tensor | None:
     return getattr(node, "variable", None)
 
 
-def batch_norm_inputs(nodes: Iterable[Any]) -> Iterator[tuple[Any, Tensor]]:
+@_otherwise("the gradients through batch norm cannot be vouched for", None)
+def batch_norm_inputs(nodes: Iterable[Any]) -> list[tuple[Any, Tensor]]:
     """The nodes of torch's own batch norm, each with the input that it saved."""
+    found = []
     for node in nodes:
         if node.name().startswith("NativeBatchNormBackward"):
             with suppress(RuntimeError):  # the model overwrote its input, which the backward pass will report
-                yield node, node._saved_input
+                found.append((node, node._saved_input))
+    return found
 
 
 def running_eagerly() -> AbstractContextManager[Any]:
@@ -116,49 +177,71 @@ def running_eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
-@contextmanager
-def without_checkpoints() -> Iterator[None]:
+def check_call_slot() -> None:
+    if not hasattr(nn.Module, CALL_SLOT):
+        _tell(CALL_SLOT, "capture sees calls to the whole model only, and not those to its parts")
+
+
+@_otherwise("checkpointed layers may give no gradients", nullcontext)
+def without_checkpoints() -> AbstractContextManager[Any]:
     """Checkpointed code runs once, plainly. Models import `checkpoint` by name, so what it calls is replaced."""
 
     def no_recompute(*_: Any, **__: Any) -> Iterator[None]:
         yield
 
     plain_call = SimpleNamespace(apply=lambda function, _preserve_rng, *args: function(*args))
-    # The exact name varies by release.
-    generators = [name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant_generator")]
-    originals = {name: vars(checkpoint)[name] for name in ("CheckpointFunction", *generators)}
-    vars(checkpoint).update(dict.fromkeys(generators, no_recompute), CheckpointFunction=plain_call)
-    try:
-        yield
-    finally:
-        vars(checkpoint).update(originals)
+    stem = "_checkpoint_without_reentrant_generator"  # the exact name varies by release
+    generators = [name for name in vars(checkpoint) if name.startswith(stem)] or [stem]
+    originals = {name: getattr(checkpoint, name) for name in ("CheckpointFunction", *generators)}
+
+    @contextmanager
+    def replacing() -> Iterator[None]:
+        vars(checkpoint).update(dict.fromkeys(generators, no_recompute), CheckpointFunction=plain_call)
+        try:
+            yield
+        finally:
+            vars(checkpoint).update(originals)
+
+    return replacing()
 
 
-@contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
+@_otherwise("capture may fail inside your own activation checkpointing", nullcontext)
+def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
     """Steps out of a caller's activation checkpointing, which counts each tensor that autograd saves."""
-    autograd: Any = torch._C._autograd
-    with ExitStack() as stack:
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-        yield
+    top, pop, push = (
+        getattr(torch._C._autograd, f"_{action}_saved_tensors_default_hooks") for action in ("top", "pop", "push")
+    )
+
+    @contextmanager
+    def outside() -> Iterator[None]:
+        with ExitStack() as stack:
+            while hooks := top(True):
+                pop()
+                stack.callback(push, *hooks)
+            yield
+
+    return outside()
 
 
 @functools.cache
-def without_dispatch(function: FunctionType) -> Callable[..., Any]:
+def without_dispatch(function: FunctionType) -> Callable[..., Any] | None:
     """A copy that runs its own body under a mode. `torch.overrides.redispatch_function` is missing before 2.14."""
+    if "has_torch_function" not in function.__code__.co_names:
+        _tell("has_torch_function", "nothing inside nn.MultiheadAttention can be recorded")
+        return None
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
+@_unpacked
 def pack_convolution(weight: Tensor, geometry: tuple[Any, ...], input_size: list[int]) -> Any:
     """A weight in oneDNN's own layout. `geometry` is the padding, stride, dilation and groups."""
     return _onednn._reorder_convolution_weight(weight, *geometry, input_size)
 
 
+@_unpacked
 def packed_convolution(
     given: Tensor, packed: Any, bias: Tensor | None, geometry: tuple[Any, ...], activation: tuple[Any, ...]
 ) -> Any:
@@ -166,9 +249,11 @@ def packed_convolution(
     return _onednn._convolution_pointwise(given, packed, bias, *geometry, *activation)
 
 
+@_unpacked
 def pack_linear(weight: Tensor) -> Any:
     return _onednn._reorder_linear_weight(weight.contiguous(), 1024)
 
 
+@_unpacked
 def packed_linear(given: Tensor, packed: Any, bias: Tensor | None, activation: tuple[Any, ...]) -> Any:
     return _onednn._linear_pointwise(given.contiguous(), packed, bias, *activation)

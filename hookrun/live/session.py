@@ -15,7 +15,13 @@ from hookrun.capturing.layers import Layers
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.restore import patched
 from hookrun.capturing.taps import Wanted
-from hookrun.capturing.torch_private import CALL_SLOT, is_in_backward, is_transformed, without_saved_tensor_hooks
+from hookrun.capturing.torch_private import (
+    CALL_SLOT,
+    check_call_slot,
+    is_in_backward,
+    is_transformed,
+    without_saved_tensor_hooks,
+)
 from hookrun.common.messages import did_you_mean, log
 from hookrun.common.patterns import ROOT
 from hookrun.common.schema import Modes
@@ -66,6 +72,7 @@ def capture(
     if not config.layers:
         raise BadInput("hookrun.capture needs at least one layer.")
     trace = Trace(everything.select(config.layers), config.tensors)
+    check_call_slot()
     session = _Session(everything, trace, config.modes, sample_axis)
     try:
         session.listen()

@@ -93,6 +93,13 @@ def describe(error: BaseException) -> str:
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
     if type(error).__name__ == "OfflineModeIsEnabled":
         return "is switched off by HF_HUB_OFFLINE"
+    if type(error).__name__ == "GatedRepoError":
+        return (
+            "says that the model is gated: ask for access on its page there, and log in with `hf auth login` "
+            "or by setting HF_TOKEN"
+        )
+    if status == 401 and type(error).__module__.startswith("huggingface_hub"):
+        return "answered with HTTP 401: the name is wrong, or the model is private and needs `hf auth login`"
     if status:
         return f"answered with HTTP {status}"
     return f"failed ({getattr(error, 'strerror', None) or type(error).__name__})"

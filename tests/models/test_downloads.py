@@ -24,6 +24,11 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.silent:
             self.server.closing.wait()
             return
+        if self.server.gated:
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+            return
         content = self.server.files.get(self.path)
         self.send_response(404 if content is None else 200)
         self.send_header("X-Repo-Commit", "c" * 40)
@@ -45,6 +50,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.asked, server.silent, server.closing = {}, [], False, threading.Event()
+    server.gated = False
     server.url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -116,6 +122,13 @@ def test_without_weights_only_the_packaged_data_runs(hub, tmp_path, monkeypatch,
     with pytest.raises(BadInput, match=reason):
         build("timm", NAME, pretrained=True)
     assert len(hub.asked) == (1 if silent else 2)  # a silent server is waited for once
+
+
+@pytest.mark.parametrize(("source", "name"), [("hf", "lab/gated"), ("timm", NAME)])
+def test_a_gated_model_says_how_to_log_in(hub, source, name):
+    hub.gated = True
+    with pytest.raises(BadInput, match=r"is gated.*hf auth login"):
+        build(source, name, pretrained=True)
 
 
 def test_a_checkpoint_takes_the_place_of_the_download(hub, tmp_path):
