@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from hookrun.common.causes import Finding
 
 SEQUENCE_AXES = ("token", "query", "key")
+SEQUENCES = ("token", "decoder_token", "word")  # the first axis of a packed array. The group `tokens` indexes the first
+INDEX_GROUPS = tuple(f"{name}s" for name in SEQUENCES)
+MASKS = "masks"  # an attribute: the mask in `samples` of each axis after the first, where not all follow `mask`
 _VALUE_KINDS = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
 GRADIENT_KINDS = tuple(_VALUE_KINDS)
 
@@ -73,6 +76,14 @@ def with_gradients(keys: Iterable[Key], *findings: Finding) -> Noted:
     return [(at, finding) for key in values for at in (key, gradient_key(key)) for finding in findings]
 
 
+class Packing(NamedTuple):
+    """Has a column stored with a row for each real position of one axis, and none for padding."""
+
+    sequence: str  # one of SEQUENCES; all of a sample's columns that name it have as many real positions
+    axis: int  # counted without the sample's
+    real: NDArray[np.bool_]  # (sample, position)
+
+
 @dataclass
 class Column:
     """One array's rows for the samples of a chunk. Text has dtype `object`."""
@@ -81,6 +92,7 @@ class Column:
     axes: tuple[str, ...] = ()  # the meaning of each axis after the sample's; empty strings where unknown
     sizes: NDArray[np.int64] | None = None  # (sample, axis): each row's real shape, where `values` is padded
     attrs: dict[str, Any] = field(default_factory=dict)  # the same in every chunk
+    packing: Packing | None = None  # in every chunk, or in none
 
 
 @dataclass
@@ -109,7 +121,7 @@ class RunRecord:
     def wants(self, key: Key) -> bool:
         if not set(key.variant.split()) <= set(self.variant.split()):
             return False
-        if key.group in ("samples", "previews"):
+        if key.group in ("samples", "previews", *INDEX_GROUPS):
             return True
         return key.kind in self.kinds and (not key.layer or key.layer in self.layers.values())
 

@@ -10,9 +10,11 @@ from h5py.h5ds import get_label
 from numpy.typing import DTypeLike, NDArray
 
 from hookrun.common.messages import did_you_mean
-from hookrun.common.records import SEQUENCE_AXES
+from hookrun.common.records import MASKS, SEQUENCE_AXES, SEQUENCES
 from hookrun.common.verdicts import ReportRow
 from hookrun.errors import BadInput
+from hookrun.store.scatter import ranges
+from hookrun.store.segments import PACKED, TOKEN_AXIS
 from hookrun.store.source import ResultsFile, decoded
 from hookrun.store.tables import Columns, import_pandas
 
@@ -27,7 +29,10 @@ class NotStored(BadInput, KeyError, AttributeError):
 
 
 class Array:
-    """One stored array, with the samples on axis 0. It is indexed as in NumPy, and reads only the samples asked for."""
+    """One stored array. It is indexed as in NumPy, and reads only the rows asked for.
+
+    Axis 0 is the sample, or under `layout=packed` the token. `row(i)` is sample i in both.
+    """
 
     def __init__(self, source: ResultsFile, path: str) -> None:
         self.path = path
@@ -73,7 +78,7 @@ class Array:
 
     @property
     def axes(self) -> tuple[str, ...]:
-        """The name of each axis, the sample's first."""
+        """The name of each axis."""
         with self._source.reading():
             dataset = self._dataset
             labels = (get_label(dataset.id, number).decode(errors="replace") for number in range(dataset.ndim))
@@ -85,6 +90,21 @@ class Array:
         with self._source.reading():
             attrs = self._dataset.attrs
             return {name: np.asarray(attrs[name]).tolist() for name in attrs if name not in _SCALE_ATTRS}
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64] | None:
+        """For a packed array, each sample's first row and then the number of rows. None for any other."""
+        if (sequence := self.attrs.get(PACKED)) is None:
+            return None
+        starts = np.append(0, self._sample_column(f"{sequence}_count")[:].cumsum())
+        if starts[-1] != len(self) or (np.diff(starts) < 0).any():
+            raise self._source.damaged(f"samples/{sequence}_count does not add up to the rows of {self.path}")
+        return starts
+
+    @property
+    def samples(self) -> int:
+        """How many samples it holds."""
+        return len(self) if self.starts is None else len(self.starts) - 1
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -105,6 +125,8 @@ class Array:
             first, *rest = parts
             if first is None or first is Ellipsis or (np.ndim(first) > 1 and np.asarray(first).dtype == bool):
                 return dataset[...][parts]
+            if not rest and isinstance(first, np.ndarray) and (mapped := self._mapped) is not None:
+                return mapped[first]
             wanted = np.arange(len(self))[first]
             rows, places = np.unique(wanted, return_inverse=True)
             fetched = dataset[rows] if rows.size else dataset[:0]
@@ -114,19 +136,63 @@ class Array:
         except OSError as error:
             raise self._source.damaged(str(error)) from None
 
+    @cached_property
+    def _mapped(self) -> NDArray[Any] | None:
+        return self._source.mapped(self._dataset)
+
+    def read_into(self, buffer: NDArray[Any], start: int = 0) -> None:
+        """Fill a contiguous NumPy array with the rows from `start` on."""
+        with self._source.reading():
+            self._dataset.read_direct(buffer, np.s_[start : start + len(buffer)])
+
     def row(self, index: int) -> Any:
         """One sample's tensor without its padding, by `<name>_shape` or by the samples' mask.
 
         Args:
             index: The sample's place in the file.
         """
-        if (sizes := self._source.find(f"{self.path}_shape")) is not None:
-            return self[(index, *map(slice, sizes[index].tolist()))]
-        values, mask = self[index], self._source.find(f"{self._samples_path}/mask")
-        for axis, name in enumerate(self.axes[1:]):
-            if mask is not None and name.startswith(SEQUENCE_AXES) and values.shape[axis] == mask.shape[1]:
-                values = values.compress(mask[index], axis)
+        sizes = self._source.find(f"{self.path}_shape")
+        real = () if sizes is None else tuple(map(slice, sizes[index].tolist()))
+        if self.starts is not None:
+            index = range(self.samples)[index]
+            tokens = self[(slice(*self.starts[index : index + 2].tolist()), *real)]
+            return np.moveaxis(tokens, 0, self.attrs.get(TOKEN_AXIS, 0))
+        values = self[(index, *real)]
+        for axis, mask in self._masks.items() if sizes is None else ():
+            values = values.compress(mask[index], axis)
         return values
+
+    @cached_property
+    def _masks(self) -> dict[int, "Array"]:
+        """The mask of each padded axis, counted without the sample's."""
+        samples, found = Tensors(self._source, self._samples_path), {}
+        named = self.attrs.get(MASKS)
+        for axis, (name, size) in enumerate(zip(self.axes[1:], self.shape[1:], strict=True)):
+            mask = samples.get(named[axis] if named else "mask" if name.startswith(SEQUENCE_AXES) else "")
+            if mask is not None and mask.shape[1:] == (size,):
+                found[axis] = mask
+        return found
+
+    def _real(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """(row, position) flags the real positions of these samples, with one such axis for each padded one."""
+        if self._source.find(f"{self.path}_shape") is None:
+            masks = [mask[rows] for mask in self._masks.values()]
+        else:
+            sizes, names = Array(self._source, f"{self.path}_shape")[rows], self.axes[1:]
+            padded = [axis for axis, name in enumerate(names) if name.startswith((*SEQUENCE_AXES, *SEQUENCES))]
+            masks = [np.arange(self.shape[axis + 1]) < sizes[:, axis, None] for axis in padded or range(len(names))]
+        real = np.ones(len(rows), bool)
+        for mask in masks:
+            real = real[..., None] & np.expand_dims(mask, tuple(range(1, real.ndim)))
+        return real
+
+    def _labels(self, rows: NDArray[np.int64]) -> Any:
+        owners = rows if self.starts is None else np.searchsorted(self.starts, rows, "right") - 1
+        return self._all_labels[owners]
+
+    @cached_property
+    def _all_labels(self) -> Any:
+        return self._sample_column("label")[:]
 
     def at_input_size(self, index: int, size: Sequence[int] | None = None) -> NDArray[np.float32]:
         """One sample's map, resized bilinearly. Tokens are first laid out on their grid.
@@ -154,22 +220,33 @@ class Array:
         Args:
             samples: An index, a slice, a list of indices or a mask. By default, all.
         """
-        rows = np.atleast_1d(np.arange(len(self))[samples])
-        coords = {}
-        if self.axes[0] == "sample":
+        rows = np.atleast_1d(np.arange(self.samples)[samples])
+        coords: dict[str, Any] = {}
+        if self.starts is not None:
+            counts = np.diff(self.starts)[rows]
+            coords[f"{self.axes[0]}_sample"] = (self.axes[0], np.repeat(self._sample_column("id")[rows], counts))
+            rows = ranges(self.starts[rows], counts)
+        elif self.axes[0] == "sample":
             coords["sample"] = self._sample_column("id")[rows]
         name = self.path.rpartition("/")[2]
         return _xarray().DataArray(self[rows], dims=self.axes, coords=coords, name=name, attrs=self.attrs)
 
-    def to_torch(self, labels: bool = False) -> Any:
-        """A torch `Dataset` of the rows, which works with a `DataLoader`'s workers.
+    def to_torch(self, labels: bool = False, mask: bool = False) -> Any:
+        """A torch `Dataset` of the rows, which works with a `DataLoader`'s workers. A packed array's rows are tokens.
+
+        Its `shuffled(batch_size)` gives batches of every row at the disk's speed.
 
         Args:
-            labels: Give (row, label) pairs in place of rows.
+            labels: Give (row, label) in place of each row.
+            mask: Give (row, mask), or (row, mask, label). The mask flags the row's real positions.
         """
         from hookrun.store.torch_rows import RowDataset
 
-        return RowDataset(self, self._sample_column("label") if labels else None)
+        if mask and self.starts is not None:
+            raise BadInput(f"{self!r} is packed, so it has no padding and no mask.")
+        if labels:
+            self._sample_column("label")  # a file without labels is refused now
+        return RowDataset(self, [read for read, asked in ((self._real, mask), (self._labels, labels)) if asked])
 
     @property
     def _samples_path(self) -> str:
@@ -231,7 +308,7 @@ class Tensors(Mapping[str, Array]):
         Args:
             samples: An index, a slice, a list of indices or a mask. By default, all.
         """
-        by_sample = {name: array for name, array in self.items() if array.axes[0] == "sample"}
+        by_sample = {name: array for name, array in self.items() if array.axes[0] in ("sample", *SEQUENCES)}
         return _xarray().Dataset({name: array.to_xarray(samples) for name, array in by_sample.items()})
 
     def to_pandas(self) -> Any:
@@ -245,16 +322,16 @@ def read_columns(tensors: Tensors, known: dict[int | None, NDArray[Any] | None])
     for name, array in tensors.items():
         if (address := array.address) not in known:
             is_sizes = name.endswith("_shape") and name.removesuffix("_shape") in tensors and array.ndim > 1
-            known[address] = _cells(array) if array.axes[:1] == ("sample",) and not is_sizes else None
+            known[address] = _cells(array) if array.axes[0] in ("sample", *SEQUENCES) and not is_sizes else None
         if (column := known[address]) is not None:
             columns[name] = column
     return columns
 
 
 def _cells(array: Array) -> NDArray[Any]:
-    if array.ndim == 1:
+    if array.ndim == 1 and array.starts is None:
         return np.asarray(array)
-    return np.fromiter(map(array.row, range(len(array))), object, len(array))
+    return np.fromiter(map(array.row, range(array.samples)), object, array.samples)
 
 
 def _hdf5_takes(part: Any) -> bool:

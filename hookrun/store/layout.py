@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.common.causes import Tally
-from hookrun.common.records import SEQUENCE_AXES, Findings, Key
-from hookrun.store.segments import TEXT, Block, Segment, add_findings
+from hookrun.common.records import INDEX_GROUPS, SEQUENCE_AXES, Findings, Key
+from hookrun.store.scatter import ranges
+from hookrun.store.segments import PACKED, TEXT, Block, Segment, add_findings
 from hookrun.store.work import PassFolder
 from hookrun.store.writer import compression_rule
 
-_MASK = Key("", 0, "mask", "samples")
+_MASK, _DECODER_MASK = (Key("", 0, name, "samples") for name in ("mask", "decoder_mask"))
 _PADDING_BYTES = 16 << 20
 
 
@@ -33,6 +34,22 @@ class ArrayLayout:
     rows: int = 0
     partial: bool = False
     written_bytes: int = 0  # by h5py, where the rest is copied in raw
+    starts: NDArray[np.int64] | None = None  # in a packed array: each sample's first row, and the end of the last
+    names_samples: bool = False  # its values are the samples' rows in the file, which only the merge knows
+
+    @property
+    def sequence(self) -> str | None:
+        """What the rows of a packed array are, such as `token`."""
+        return self.attrs.get(PACKED)
+
+    def counts(self, samples: NDArray[np.int64]) -> NDArray[np.int64] | None:
+        """How many rows each of these samples has, if the array is packed."""
+        return None if self.starts is None else self.starts[samples + 1] - self.starts[samples]
+
+    def rows_of(self, samples: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self.starts is None or (counts := self.counts(samples)) is None:
+            return samples
+        return ranges(self.starts[samples], counts)
 
     @property
     def is_text(self) -> bool:
@@ -60,20 +77,26 @@ class ArrayLayout:
 
     def matches(self, block: Block) -> bool:
         """Whether the block's bytes are the final ones."""
-        return block.values is None and block.dtype == self.dtype.str and block.shape == self.shape
+        is_alike = block.dtype == self.dtype.str and block.shape == self.shape
+        return block.values is None and is_alike and not self.names_samples
 
-    def fit(self, block: Block | None, rows: NDArray[np.int64], data: BinaryIO) -> Iterator[tuple[Any, NDArray[Any]]]:
-        """A few rows at a time in their final form: padded, or blank where there is no block."""
-        values = None if block is None else block.read(data)
+    def fit(
+        self, block: Block | None, samples: NDArray[np.int64], data: BinaryIO
+    ) -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
+        """A few samples at a time, with their rows in the final form: padded, or blank where there is no block."""
+        values, counts, done = None if block is None else block.read(data), self.counts(samples), 0
+        if self.names_samples:
+            values = np.repeat(samples, 1 if counts is None else counts)
         blank = "" if self.is_text else np.nan if values is None and self.partial else 0
-        step = max(1, _PADDING_BYTES // (self.row_bytes + 1))
-        for start in range(0, len(rows), step):
-            some = rows[start : start + step]
-            fitted = np.full((len(some), *self.shape), blank, self.dtype)
+        step = max(1, _PADDING_BYTES // (self.row_bytes * (1 if counts is None else int(counts.max())) + 1))
+        for start in range(0, len(samples), step):
+            some = samples[start : start + step]
+            rows = len(some) if counts is None else int(counts[start : start + step].sum())
+            fitted = np.full((rows, *self.shape), blank, self.dtype)
             if values is not None:
                 shape = _ranked(list(values.shape[1:]), len(self.shape))
-                corner = tuple(slice(size) for size in (len(some), *shape))
-                fitted[corner] = values[start : start + step].reshape(len(some), *shape)
+                fitted[tuple(map(slice, (rows, *shape)))] = values[done : done + rows].reshape(rows, *shape)
+            done += rows
             yield some, fitted
 
     def real_sizes(self, block: Block | None, count: int) -> NDArray[np.int64]:
@@ -90,6 +113,7 @@ class PassLayout:
         self.arrays: dict[Key, ArrayLayout] = {}
         self.findings: Findings = {}
         add_findings(self.findings, self.record.findings)
+        self._counts: dict[str, NDArray[np.int64]] = {}  # each sample's rows in the packed arrays, by their sequence
         stored = np.zeros(self.record.samples, bool)
         unreadable: dict[int, tuple[str, str]] = {}
         for segment in folder.segments():
@@ -102,8 +126,11 @@ class PassLayout:
         self.unreadable = {index: unreadable[index] for index in sorted(unreadable) if not stored[index]}
         self.rows = int(stored.sum())
         self._left_out = np.array(list(self.unreadable), np.int64)
+        self.starts = {name: np.append(0, counts[stored].cumsum()) for name, counts in self._counts.items()}
         for key, array in self.arrays.items():
             self._settle(key, array)
+        if self.starts and not any(self._needs_mask(key, array) for key, array in self.arrays.items()):
+            self.arrays = {key: array for key, array in self.arrays.items() if key not in (_MASK, _DECODER_MASK)}
         # The dry runs' order, which does not depend on which shard finished first.
         self.arrays = {key: self.arrays[key] for key in (*self.record.row_bytes, *self.arrays) if key in self.arrays}
 
@@ -119,6 +146,10 @@ class PassLayout:
             )
         array = self.arrays[key]
         array.widen(block, indices)
+        if array.sequence and block.counts is not None:
+            if array.sequence not in self._counts:
+                self._counts[array.sequence] = np.zeros(self.record.samples, np.int64)
+            self._counts[array.sequence][indices] = block.counts
         if array.is_text:
             array.written_bytes += 4 * len(str(block.values).encode())
         elif array.compressed:
@@ -127,12 +158,17 @@ class PassLayout:
     def _settle(self, key: Key, array: ArrayLayout) -> None:
         is_preview = key.group == "previews"
         array.rows = int(self._rows_of([array.last_sample])[0]) + 1 if is_preview else self.rows
+        if array.sequence:
+            array.starts = self.starts[array.sequence]
+            array.rows, array.names_samples = int(array.starts[-1]), key.group in INDEX_GROUPS and key.name == "sample"
         array.partial = array.tally.fired < self.rows and not is_preview and not array.is_text
         if array.partial and array.dtype.kind not in "fc":
             array.dtype = np.dtype(np.float64)
         array.axes = [*array.axes, *[""] * len(array.shape)][: len(array.shape)]
         varying = {axis for axis, low, high in zip(array.axes, array.smallest, array.shape, strict=True) if low < high}
-        masked = _MASK in self.arrays and (key.group == "samples" or varying <= set(SEQUENCE_AXES))
+        masked = (
+            _MASK in self.arrays and not array.sequence and (key.group == "samples" or varying <= set(SEQUENCE_AXES))
+        )
         array.tally.ragged = bool(varying) and not masked
         array.compressed &= array.row_bytes > 0 and not array.is_text
         if array.is_text:
@@ -141,27 +177,23 @@ class PassLayout:
             growth = array.written_bytes if array.partial else 0
             array.written_bytes += growth + array.rows * (128 + array.row_bytes // 100)  # the index, and padding
 
+    def _needs_mask(self, key: Key, array: ArrayLayout) -> bool:
+        return key not in (_MASK, _DECODER_MASK) and not array.sequence and bool(set(array.axes) & set(SEQUENCE_AXES))
+
     def _rows_of(self, indices: list[int]) -> NDArray[np.int64]:
         positions = np.array(indices, np.int64)
         return np.asarray(positions - np.searchsorted(self._left_out, positions), np.int64)
 
     def pieces(self, segment: Segment) -> Iterator[tuple[Key, Block | None, NDArray[np.int64]]]:
-        """Each block of a segment with its rows in the file, and None with the rows that an array has nothing for."""
+        """Each block of a segment with its samples' places in the file, and None with those that have no block."""
         rows = self._rows_of(segment.indices)
         for key, array in self.arrays.items():
-            absent = rows < array.rows
+            absent = rows < (self.rows if array.sequence else array.rows)
             for block in segment.blocks.get(key, ()):
                 absent[block.start : block.start + block.count] = False
                 yield key, block, rows[block.start : block.start + block.count]
             if absent.any():
                 yield key, None, rows[absent]
-
-
-def stretches(rows: NDArray[np.int64]) -> Iterator[tuple[slice, int]]:
-    """Each stretch of consecutive numbers in `rows`, as its slice and its first number."""
-    starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]
-    for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
-        yield slice(start, stop), int(rows[start])
 
 
 def _ranked(shape: list[int], rank: int) -> list[int]:

@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 
 from hookrun.errors import BadInput
 from hookrun.store.disk import copy_range, load_json, save_json, when_free, write_at
-from hookrun.store.layout import PassLayout, stretches
+from hookrun.store.layout import PassLayout
 from hookrun.store.naming import Part
-from hookrun.store.segments import Segment, as_rows, checksums
+from hookrun.store.scatter import Scatter, stretches
+from hookrun.store.segments import Block, Segment, as_rows, checksums
 from hookrun.store.skeleton import Offsets, write_skeleton
 from hookrun.store.work import PassFolder, Work
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SYNC_BYTES = 4 << 20
+_WORTH_A_CALL = 16 << 10  # smaller stretches are sorted in memory, and written together
 
 
 def merge(work: Work, folders: Sequence[PassFolder], overwrite: bool, progress: Callable[[int], object]) -> list[str]:
@@ -93,33 +95,40 @@ def _publish(finished: Path, output: Path, overwrite: bool) -> None:
 class _Copier:
     def __init__(self, target: int, offsets: Offsets) -> None:
         self._target, self._offsets = target, offsets
+        self._scatter = Scatter(lambda offset, first, rows: write_at(target, rows, offset + first * rows[0].nbytes))
 
     def copy(self, layout: PassLayout, segment: Segment, data: BinaryIO) -> None:
-        for key, block, rows in layout.pieces(segment):
+        for key, block, samples in layout.pieces(segment):
             array = layout.arrays[key]
+            offset, checksums_offset = self._offsets.get(str(Part(key)), (None, None))
             if block is not None and array.matches(block):
-                offset, checksums_offset = self._offsets.get(str(Part(key)), (None, None))
                 if offset is not None:
-                    size = array.row_bytes
-                    for part, first in stretches(rows):
-                        start, count = block.offset + part.start * size, len(rows[part]) * size
-                        copy_range(data, start, self._target, offset + first * size, count)
-                self._write(checksums_offset, rows, np.array(block.checksums, np.uint32))
+                    self._copy_block(block, data, offset, array.rows_of(samples))
+                self._write(checksums_offset, samples, np.array(block.checksums, np.uint32))
             elif not array.is_text:
-                for some, values in array.fit(block, rows, data):
-                    self._put(Part(key), some, values)
+                for some, values in array.fit(block, samples, data):
+                    self._write(offset, array.rows_of(some), values)
+                    self._write(checksums_offset, some, np.array(checksums(values, array.counts(some)), np.uint32))
             if array.tally.ragged:
-                self._put(Part(key, "shape"), rows, array.real_sizes(block, len(rows)))
+                self._put(Part(key, "shape"), samples, array.real_sizes(block, len(samples)))
             if array.partial:
-                self._put(Part(key, "fired"), rows, np.full(len(rows), block is not None))
+                self._put(Part(key, "fired"), samples, np.full(len(samples), block is not None))
+        self._scatter.flush()
 
-    def _put(self, part: Part, rows: NDArray[np.int64], values: NDArray[Any]) -> None:
+    def _copy_block(self, block: Block, data: BinaryIO, offset: int, rows: NDArray[np.int64]) -> None:
+        parts, size = list(stretches(rows)), block.row_bytes
+        if len(parts) > 1 and block.stored_bytes < len(parts) * _WORTH_A_CALL:
+            self._write(offset, rows, block.read(data))
+            return
+        for part, first in parts:
+            start, count = block.offset + part.start * size, len(rows[part]) * size
+            copy_range(data, start, self._target, offset + first * size, count)
+
+    def _put(self, part: Part, samples: NDArray[np.int64], values: NDArray[Any]) -> None:
         offset, checksums_offset = self._offsets.get(str(part), (None, None))
-        self._write(offset, rows, values)
-        self._write(checksums_offset, rows, np.array(checksums(values), np.uint32))
+        self._write(offset, samples, values)
+        self._write(checksums_offset, samples, np.array(checksums(values), np.uint32))
 
     def _write(self, offset: int | None, rows: NDArray[np.int64], values: NDArray[Any]) -> None:
         if offset is not None:
-            flat = as_rows(values)
-            for part, first in stretches(rows):
-                write_at(self._target, flat[part], offset + first * flat[0].nbytes)
+            self._scatter.add(offset, rows, as_rows(values))

@@ -96,10 +96,20 @@ def _first_path(kind: str, stored: list[Key], known: list[Key]) -> str:
 
 
 def name_axes(arrays: Mapping[Key, ArrayLayout]) -> dict[Part, list[tuple[str, int]]]:
-    """Each dataset's axes after the sample's, with their sizes. In a group, one name has one size."""
+    """Each dataset's axes after the first, with their sizes. In a group, one name has one size."""
     named: dict[Part, list[tuple[str, int]]] = {}
+    packed = {array.sequence for array in arrays.values() if array.sequence}  # the run has their scales
     for keys in by_site(arrays).values():
-        reserved = {*TENSORS, "sample", "preview", "fired", "class", "output_class", *(key.name for key in keys)}
+        reserved = {
+            *TENSORS,
+            *packed,
+            "sample",
+            "preview",
+            "fired",
+            "class",
+            "output_class",
+            *(key.name for key in keys),
+        }
         sizes = dict.fromkeys(reserved, -1)
         for key in sorted(keys, key=lambda key: key.kind != "activation"):
             array = arrays[key]

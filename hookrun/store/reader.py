@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +12,11 @@ import numpy as np
 
 from hookrun.common.messages import RunLabels, count, did_you_mean, log
 from hookrun.common.patterns import BY_TYPE, match_names, match_types
+from hookrun.common.records import INDEX_GROUPS
 from hookrun.common.verdicts import ReportRow, module_name
 from hookrun.errors import BadInput
 from hookrun.store.arrays import Array, NotStored, Tensors, read_columns
+from hookrun.store.segments import checksums as crc_by_sample
 from hookrun.store.source import ResultsFile
 from hookrun.store.tables import stack_runs, swept_values
 
@@ -31,6 +32,9 @@ class RunResults:
         index: Its place in the sweep, from 0.
         rows: Its rows of the report, as named tuples.
         samples: `id`, `label`, `prediction` and the other arrays that describe each sample.
+        tokens: Under `layout=packed`, the `sample`, `position`, `id`, `start` and `end` of each token.
+        decoder_tokens: The same for a decoder's own tokens.
+        words: The same under `reduce=word`.
         attributions: The maps of the model's input, by method. A layer's maps lie with that layer.
         metrics: The maps' scores, as `METHOD.METRIC` or `LAYER/METHOD.METRIC`.
         previews: Small copies of the first samples.
@@ -40,6 +44,7 @@ class RunResults:
         self.index, self.rows = index, rows
         self._source, self._path = source, f"runs/{index}"
         self.samples = Tensors(source, f"{self._path}/samples")
+        self.tokens, self.decoder_tokens, self.words = (Tensors(source, f"{self._path}/{g}") for g in INDEX_GROUPS)
         self.attributions = Tensors(source, f"{self._path}/attributions", [row for row in rows if not row.layer])
         self.metrics = Tensors(source, f"{self._path}/metrics")
         self.previews = Tensors(source, f"{self._path}/previews")
@@ -262,6 +267,11 @@ class Results:
         return self.run().samples
 
     @property
+    def tokens(self) -> Tensors:
+        """The only run's index of its packed tokens: `sample`, `position`, `id`, `start` and `end`."""
+        return self.run().tokens
+
+    @property
     def attributions(self) -> Tensors:
         """The only run's maps of the model's input, by method."""
         return self.run().attributions
@@ -318,21 +328,27 @@ def _damaged_rows(source: ResultsFile, runs: Iterable[int]) -> Iterator[tuple[st
                 address = source.address(path)
                 if address is None or address not in seen:
                     seen.add(address)
-                    yield from ((path, row) for row in _failing_rows(source.find(path), checksums))
+                    yield from ((path, row) for row in _failing_rows(source, path, checksums))
 
 
-def _failing_rows(dataset: Any, checksums: Array) -> Iterator[int]:
-    """The rows whose CRC-32 is not the stored one: all of them, if the dataset is gone or has another length."""
-    if getattr(dataset, "shape", ())[:1] != checksums.shape:
-        yield from range(len(checksums))
+def _failing_rows(source: ResultsFile, path: str, checksums: Array) -> Iterator[int]:
+    """The samples whose CRC-32 is not the stored one: all of them, if the dataset is gone or has another length."""
+    dataset, count = source.find(path), len(checksums)
+    try:
+        starts = Array(source, path).starts if getattr(dataset, "shape", ()) else None
+    except BadInput:  # the counts of tokens are damaged
+        dataset = starts = None
+    if (getattr(dataset, "shape", ())[:1] if starts is None else (len(starts) - 1,)) != (count,):
+        yield from range(count)
         return
-    step = 1 if dataset.chunks else max(1, _READ_BYTES * len(dataset) // max(1, dataset.nbytes))
-    for start in range(0, len(dataset), step):
+    step = 1 if dataset.chunks else max(1, _READ_BYTES * count // max(1, dataset.nbytes))
+    for start in range(0, count, step):
         expected = checksums[start : start + step]
+        ends = np.arange(start, start + len(expected) + 1) if starts is None else starts[start : start + step + 1]
         try:
-            rows = dataset[start : start + step].reshape(len(expected), -1)
+            rows = dataset[ends[0] : ends[-1]]
         except OSError:  # a compressed row that no longer inflates
             yield from range(start, start + len(expected))
             continue
-        actual = np.fromiter(map(zlib.crc32, rows), np.uint32)
+        actual = np.array(crc_by_sample(rows, None if starts is None else np.diff(ends)), np.uint32)
         yield from (start + np.flatnonzero(actual != expected)).tolist()

@@ -4,11 +4,11 @@ import math
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +18,17 @@ from hookrun.common.records import Chunk, Column, Findings, Identity, Key
 from hookrun.store.disk import load_json, save_json, write_at
 
 TEXT = "|O"
+# Attributes of a packed array: the sequence that its rows follow, and where that axis lay, unless it was the first.
+PACKED, TOKEN_AXIS = "packed", "token_axis"
 GZIP_LEVEL = 1  # on floats, higher levels cost time and gain about one percent
 ID, LABEL, DIGEST = (Key("", 0, name, "samples") for name in ("id", "label", "digest"))
 
 
 @dataclass
 class Block:
-    """Consecutive rows of one array, all of one shape and type."""
+    """The rows of one array for consecutive samples of a segment, all of one shape and type."""
 
-    start: int  # the first row's place among the segment's samples
+    start: int  # the first one's place among the segment's samples
     count: int
     shape: list[int]  # of a row
     dtype: str
@@ -39,6 +41,11 @@ class Block:
     checksums: list[int] = field(default_factory=list)
     nonzero: bool = False
     not_finite: int = 0
+    counts: list[int] | None = None  # in a packed array a row is a token, and each sample has this many
+
+    @property
+    def rows(self) -> int:
+        return self.count if self.counts is None else sum(self.counts)
 
     @property
     def row_bytes(self) -> int:
@@ -48,7 +55,7 @@ class Block:
     def stored_bytes(self) -> int:
         if self.values is not None:
             return 0
-        return self.count * self.row_bytes if self.packed is None else sum(self.packed)
+        return self.rows * self.row_bytes if self.packed is None else sum(self.packed)
 
     def packed_rows(self, data: BinaryIO) -> Iterator[bytes]:
         data.seek(self.offset)
@@ -56,13 +63,13 @@ class Block:
 
     def read(self, data: BinaryIO) -> NDArray[Any]:
         if self.values is not None:
-            return np.array(self.values, self.dtype).reshape(self.count, *self.shape)
+            return np.array(self.values, self.dtype).reshape(self.rows, *self.shape)
         if self.packed is None:
             data.seek(self.offset)
             raw = data.read(self.stored_bytes)
         else:
             raw = b"".join(_unpack(row, np.dtype(self.dtype).itemsize) for row in self.packed_rows(data))
-        return np.frombuffer(raw, self.dtype).reshape(self.count, *self.shape)
+        return np.frombuffer(raw, self.dtype).reshape(self.rows, *self.shape)
 
 
 @dataclass
@@ -112,9 +119,18 @@ class Segment:
             if self.data_path.stat().st_size != sum(block.stored_bytes for block in blocks):
                 return False
             with self.data_path.open("rb") as data:
-                return not read_all or all(checksums(block.read(data)) == block.checksums for block in blocks)
+                return not read_all or all(checksums(b.read(data), b.counts) == b.checksums for b in blocks)
         except (FileNotFoundError, zlib.error):
             return False
+
+
+class _Piece(NamedTuple):
+    """A column of one chunk, as it is stored."""
+
+    start: int
+    samples: int
+    column: Column
+    counts: list[int] | None
 
 
 class OpenSegment:
@@ -134,33 +150,36 @@ class OpenSegment:
     def append(self, chunks: Sequence[Chunk]) -> None:
         """Small chunks cost little when they come together: their rows are joined into one block."""
         segment = self._segment
-        pieces: dict[Key, list[tuple[int, Column]]] = {}
+        pieces: dict[Key, list[_Piece]] = {}
         for chunk in chunks:
             for key, column in chunk.columns.items():
                 if len(column.values):
-                    pieces.setdefault(key, []).append((len(segment.indices), column))
+                    pieces.setdefault(key, []).append(_piece(len(segment.indices), column))
             segment.indices += chunk.indices
             segment.unreadable.update(chunk.unreadable)
             add_findings(segment.findings, chunk.findings)
         for key, found in pieces.items():
-            segment.blocks.setdefault(key, []).extend(self._write(key, *run) for run in _joinable(found))
+            segment.blocks.setdefault(key, []).extend(self._write(key, run) for run in _joinable(found))
 
-    def _write(self, key: Key, start: int, columns: list[Column]) -> Block:
-        first = columns[0]
+    def _write(self, key: Key, pieces: list[_Piece]) -> Block:
+        columns = [piece.column for piece in pieces]
+        first, count = columns[0], sum(piece.samples for piece in pieces)
         values = np.concatenate([column.values for column in columns]) if columns[1:] else first.values
         is_text = values.dtype.kind in "OU"
         dtype = TEXT if is_text else values.dtype.str
-        block = Block(start, len(values), list(values.shape[1:]), dtype, list(first.axes), first.attrs)
+        block = Block(pieces[0].start, count, list(values.shape[1:]), dtype, list(first.axes), first.attrs)
+        if pieces[0].counts is not None:
+            block.counts = [tokens for piece in pieces for tokens in piece.counts or ()]
         if first.sizes is not None:
             block.sizes = [row for column in columns if column.sizes is not None for row in column.sizes.tolist()]
         if is_text or key == LABEL:
             block.values = values.tolist()
             return block
         rows = as_rows(values)
-        block.offset, block.checksums = self.size, checksums(rows)
-        block.nonzero = bool(rows[0].any() or rows.any())
-        if rows.dtype.kind in "fc":
-            block.not_finite = len(rows) - int(np.isfinite(rows).all(axis=1).sum())
+        block.offset, block.checksums = self.size, checksums(rows, block.counts)
+        block.nonzero = bool(rows[:1].any() or rows.any())
+        if rows.dtype.kind in "fc" and not (finite := np.isfinite(rows).all(axis=1)).all():
+            block.not_finite = sum(not each.all() for each in by_sample(finite, block.counts))
         data: Any = rows
         if self._compressed(key):
             packed = [pack(row) for row in rows]
@@ -185,24 +204,39 @@ def samples_in(index: Path) -> int:
     return int(index.name.split(".")[1])
 
 
-def _joinable(pieces: list[tuple[int, Column]]) -> Iterator[tuple[int, list[Column]]]:
-    """The runs of columns that follow on from each other and have one form, each with its first row."""
-    forms, rows_before = [], 0
-    for start, column in pieces:
-        values = column.values
-        forms.append((start - rows_before, values.shape[1:], values.dtype, column.sizes is None, column.attrs))
-        rows_before += len(values)
+def _piece(start: int, column: Column) -> _Piece:
+    if column.packing is None:
+        return _Piece(start, len(column.values), column, None)
+    sequence, axis, real = column.packing
+    values = np.moveaxis(column.values, axis + 1, 1)[real]
+    axes = column.axes[:axis] + column.axes[axis + 1 :]
+    sizes = None if column.sizes is None else np.delete(column.sizes, axis, 1)
+    attrs = column.attrs | {PACKED: sequence} | ({TOKEN_AXIS: axis} if axis else {})
+    return _Piece(start, len(real), Column(values, axes, sizes, attrs), real.sum(1).tolist())
+
+
+def _joinable(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
+    """The runs of pieces that follow on from each other and have one form."""
+    forms, before = [], 0
+    for start, samples, column, _ in pieces:
+        forms.append((start - before, column.values.shape[1:], column.values.dtype, column.sizes is None, column.attrs))
+        before += samples
     for _, numbers in groupby(range(len(pieces)), forms.__getitem__):
-        run = [pieces[number] for number in numbers]
-        yield run[0][0], [column for _, column in run]
+        yield [pieces[number] for number in numbers]
 
 
 def as_rows(values: NDArray[Any]) -> NDArray[Any]:
     return np.ascontiguousarray(values).reshape(len(values), math.prod(values.shape[1:]))
 
 
-def checksums(values: NDArray[Any]) -> list[int]:
-    return [zlib.crc32(row) for row in as_rows(values)]
+def by_sample(values: NDArray[Any], counts: Sequence[int] | NDArray[Any] | None) -> Iterable[NDArray[Any]]:
+    """Each sample's row, or in a packed array its rows."""
+    return values if counts is None else (values[a:b] for a, b in pairwise(accumulate(counts, initial=0)))
+
+
+def checksums(values: NDArray[Any], counts: Sequence[int] | NDArray[Any] | None = None) -> list[int]:
+    """One for each sample."""
+    return [zlib.crc32(rows.data) if rows.size else 0 for rows in by_sample(as_rows(values), counts)]
 
 
 def pack(row: NDArray[Any]) -> bytes:

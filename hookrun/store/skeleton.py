@@ -13,10 +13,11 @@ import numpy as np
 from hookrun.common.records import Key, RunRecord, storable
 from hookrun.common.verdicts import ReportRow
 from hookrun.store.disk import prove_room, to_json
-from hookrun.store.layout import PassLayout, stretches
+from hookrun.store.layout import PassLayout
 from hookrun.store.naming import Part, RunView, name_axes, run_views
+from hookrun.store.scatter import Scatter
 from hookrun.store.segments import DIGEST, GZIP_LEVEL, as_rows, pack
-from hookrun.store.source import FORMAT, FORMAT_VERSION
+from hookrun.store.source import FORMAT, FORMAT_VERSION, PADDED_VERSION
 
 Offsets = dict[str, tuple[int | None, int | None]]  # by `str(Part)`: of its values, and of its checksums
 Tree = dict[str, Any]  # a group to be: datasets and further trees, by name
@@ -47,7 +48,8 @@ def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
         del file[_HOLDER]
         for index, (run, _) in runs.items():
             file[f"runs/{index}"].attrs["overrides"] = _strings(run.overrides)
-        file.attrs["format"], file.attrs["format_version"] = FORMAT, FORMAT_VERSION
+        version = FORMAT_VERSION if any(layout.starts for layout in layouts) else PADDED_VERSION
+        file.attrs["format"], file.attrs["format_version"] = FORMAT, version
     return offsets
 
 
@@ -61,7 +63,8 @@ def _written_bytes(layout: PassLayout) -> int:
     arrays = sum(array.written_bytes + 8 * sum(array.shape) + 4096 for array in layout.arrays.values())
     runs = sum(4096 + 2 * len(run.config + to_json(run.provenance)) for run in record.runs)
     names = [*(record.class_names or ()), *(record.output_names or ()), *map(str, layout.unreadable.values())]
-    return arrays + runs + 8 * layout.rows + sum(64 + 4 * len(name) for name in names)
+    scales = 8 * (layout.rows + sum(int(starts[-1]) for starts in layout.starts.values()))
+    return arrays + runs + scales + sum(64 + 4 * len(name) for name in names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +179,7 @@ class _PassDatasets:
     def __init__(self, maker: _Maker, layout: PassLayout, linked: set[Part]) -> None:
         self._maker, self._layout = maker, layout
         self._sample = {"sample": maker.scale("sample", layout.rows)}
+        self._sequences = {name: maker.scale(name, int(starts[-1])) for name, starts in layout.starts.items()}
         self._site_scales: dict[tuple[Any, ...], Any] = {}
         self._scales: dict[Part, dict[str, Any]] = {}
         self._datasets: dict[Part, _Made] = {}
@@ -208,7 +212,8 @@ class _PassDatasets:
         is_preview = key.group == "previews"
         axes = [("preview", array.rows), *axes] if is_preview else axes
         self._scales[part] = {name: self._scale(key, name, size) for name, size in axes}
-        scales = ({} if is_preview else self._sample) | self._scales[part]
+        first = {array.sequence: self._sequences[array.sequence]} if array.sequence and part.role == "values" else None
+        scales = (first or ({} if is_preview else self._sample)) | self._scales[part]
         if part.role != "values":
             dataset = maker.allocated(scales, np.int64 if part.role == "shape" else bool)
         elif array.is_text:
@@ -225,28 +230,31 @@ class _PassDatasets:
             self._checksums[part] = maker.allocated(self._sample, np.uint32)
 
     def _write_text_and_compressed(self) -> None:
-        layout = self._layout
+        def write_texts(key: Key, first: int, values: Any) -> None:
+            dataset = self._maker.open(self._datasets[Part(key)])
+            dataset[first : first + len(values)] = _strings(values.flat).reshape(values.shape)
+
+        layout, texts = self._layout, Scatter(write_texts)
         for segment in layout.folder.segments():
             with segment.data_path.open("rb") as data:
-                for key, block, rows in layout.pieces(segment):
+                for key, block, samples in layout.pieces(segment):
                     array, made = layout.arrays[key], self._datasets.get(Part(key))
                     if made is None or not (array.is_text or array.compressed):
                         continue
-                    dataset = self._maker.open(made)
                     if array.is_text:
-                        for some, values in array.fit(block, rows, data):
-                            texts = _strings(values.flat).reshape(values.shape)
-                            for part, first in stretches(some):
-                                dataset[first : first + len(texts[part])] = texts[part]
+                        for some, values in array.fit(block, samples, data):
+                            texts.add(key, array.rows_of(some), values)
                     else:
+                        dataset = self._maker.open(made)
                         if block is not None and array.matches(block):
                             chunks = block.packed_rows(data)
                         else:
                             chunks = (
-                                pack(row) for _, values in array.fit(block, rows, data) for row in as_rows(values)
+                                pack(row) for _, values in array.fit(block, samples, data) for row in as_rows(values)
                             )
-                        for row, chunk in zip(rows.tolist(), chunks, strict=True):
+                        for row, chunk in zip(array.rows_of(samples).tolist(), chunks, strict=True):
                             dataset.id.write_direct_chunk((row, *[0] * len(array.shape)), chunk)
+        texts.flush()
 
     def _digest_samples(self) -> str:
         digests, whole = self._maker.open(self._datasets[Part(DIGEST)]), hashlib.sha256()
@@ -261,7 +269,7 @@ class _PassDatasets:
     def tree(self, run: RunRecord, view: RunView) -> Tree:
         provenance = to_json({**run.provenance, "samples_digest": self._samples_digest})
         tree: Tree = {"config": self._maker.text(run.config), "provenance": self._maker.text(provenance)}
-        tree |= self._sample | {"samples": {}, "layers": {}}
+        tree |= self._sample | self._sequences | {"samples": {}, "layers": {}}
         checksums: Tree = {}
         for path, members in view.groups():
             group = _descend(tree, path)

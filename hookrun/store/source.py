@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
+from numpy.typing import NDArray
 
 from hookrun.errors import BadInput, HookrunError
 
-FORMAT, FORMAT_VERSION = "hookrun", 1
+FORMAT, FORMAT_VERSION = "hookrun", 2
+PADDED_VERSION = 1  # of a file with no packed array, which any hookrun reads
 WORK_SUFFIX = ".partial"
 
 _ROOT, _ELSEWHERE = -1, -2  # stand for the address of the root, and of a soft or external link
@@ -124,6 +127,17 @@ class ResultsFile:
         with self.reading():
             values = decoded(self.get(path))[()]
             return values if isinstance(values, str) else values.tolist()
+
+    def mapped(self, dataset: Any) -> NDArray[Any] | None:
+        """A dataset of plain numbers as a read-only view of the file, from which scattered rows come far quicker."""
+        offset = None if dataset.chunks or dataset.dtype.kind not in "biufc" else dataset.id.get_offset()
+        if offset is None or not dataset.size:
+            return None
+        with self.reading(), self._absolute.open("rb") as raw:
+            status = os.fstat(raw.fileno())
+            if (status.st_size, status.st_mtime_ns) != self._stamp:
+                return None
+            return np.asarray(np.memmap(raw, dataset.dtype, "r", offset, dataset.shape))
 
     def _root(self) -> Any:
         if self._file is None or self._pid != os.getpid():

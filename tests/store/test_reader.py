@@ -168,7 +168,7 @@ def test_files_that_are_not_results_get_a_clear_message(single, tmp_path):
     with h5py.File(tmp_path / "hollow.h5", "w") as file:
         file.attrs.update(format="hookrun", format_version=1)
     with h5py.File(single, "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     messages = {
         "absent.h5": "no file",
         "": "is a folder",
