@@ -26,7 +26,7 @@ METHODS: dict[str, dict[str, Check]] = {
     "saliency": {},
     "input_x_gradient": {},
     "smoothgrad": {"samples": whole(1), "noise": checks.positive},
-    "integrated_gradients": {"steps": whole(1)},
+    "integrated_gradients": {"steps": either(one_of("auto"), whole(1)), "baseline": either(checks.number, checks.path)},
     "rollout": {},
     "attention_relevance": {},
 }
@@ -110,6 +110,9 @@ class ModelConfig:
     kwargs: dict[str, Any] = key({}, checks.mapping, "passed to the constructor")
     checkpoint: str | None = key(None, checks.path, "weights to load", Trait.PATH | Trait.MOVABLE)
     checkpoint_key: str | None = key(None, checks.text, "which of its sets of weights, such as ema", Trait.NAME)
+    adapter: str | None = key(
+        None, checks.path, "a peft adapter, such as a LoRA, for an hf model", Trait.PATH | Trait.MOVABLE
+    )
     pretrained: bool | str = key("auto", either(_AUTO, flag), "auto, true, false")
     trust_remote_code: bool = key(False, flag, "false; true runs the code that an hf model ships")
 

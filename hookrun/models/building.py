@@ -18,6 +18,7 @@ _SOURCES_THAT_READ = {
     "name": "model=timm, model=torchvision or model=hf",
     "factory": "model=custom",
     "trust_remote_code": "model=hf",
+    "adapter": "model=hf",
 }
 
 

@@ -22,6 +22,7 @@ from hookrun.common.textfiles import existing_path
 from hookrun.common.usercode import blame
 from hookrun.errors import BadInput
 from hookrun.models import downloads
+from hookrun.models.adapters import apply_adapter, is_adapter, read_adapter
 from hookrun.models.building import check_keys, construct, fetch_weights, origin
 from hookrun.models.checkpoints import Misfit, holds
 from hookrun.models.classes import declared_classes
@@ -90,16 +91,25 @@ class Source:
 
 def build(config: Config) -> LoadedModel:
     model = config.model
-    check_keys(model, "hf", reads=("name", "trust_remote_code"))
+    check_keys(model, "hf", reads=("name", "trust_remote_code", "adapter"))
     name, overrides = str(model.name), dict(model.kwargs)
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         name = str(existing_path(name, "model.name"))
+    if is_adapter(name) and model.adapter:
+        raise BadInput(f"{name} is an adapter too. Give the base model as model.name, or remove model.adapter.")
+    with blame(f"Reading the adapter {model.adapter or name}"):
+        adapter = read_adapter(model.adapter or name, model) if model.adapter or is_adapter(name) else None
+    name = adapter.base if adapter and not model.adapter else name
     revision, subfolder = overrides.pop("revision", None), str(overrides.pop("subfolder", None) or "")
     source = Source(name, downloads.patience(model), revision, model.trust_remote_code, subfolder)
     options = _weight_options(config, overrides)
     with quiet(), blame(f"Loading {name}"):
         settings = _settings(source, overrides)
         architecture = _architecture(settings, source)
+        if adapter and adapter.auto_class and "architectures" not in overrides:  # its task may have another head
+            architecture = getattr(transformers, adapter.auto_class)
+            if adapter.class_count not in (None, settings.num_labels):
+                settings.num_labels = adapter.class_count
         fetched, missing = fetch_weights(
             model, lambda: _pretrained(architecture, settings, source, config.seed, options)
         )
@@ -112,10 +122,16 @@ def build(config: Config) -> LoadedModel:
         file = PurePosixPath(subfolder, "config.json")
         if not Path(name).is_dir() and (cached := downloads.cached_hub_file(name, str(file), revision)):
             loaded.provenance["revision"] = cached.parents[len(file.parts) - 1].name
+        if adapter and any(
+            (adapter.folder / f"{part}_config.json").is_file() for part in ("tokenizer", "preprocessor")
+        ):
+            source = Source(str(adapter.folder), None, trust_remote_code=model.trust_remote_code)
         describe(loaded, config, source)
         loaded.name_outputs(classes)
-        if absent:
+        if absent := adapter.lacking(absent) if adapter else absent:
             _do_without(loaded, absent, config)
+        if adapter:
+            apply_adapter(loaded, adapter)
     return loaded
 
 
