@@ -2,7 +2,8 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from functools import cache
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,6 +12,10 @@ from torch import Tensor, nn
 from hookrun.tensors.axes import Axes
 from hookrun.tensors.batch import Batch
 from hookrun.tensors.seeding import seeded
+
+TOLERATED_ERROR = 0.05
+AUTO_STEPS = (32, 64, 128, 256, 512, 1024)
+_quadrature = cache(np.polynomial.legendre.leggauss)
 
 
 class ModelFunction(Protocol):
@@ -24,23 +29,53 @@ class ModelFunction(Protocol):
     coupled: bool  # a sample's target depends on the others in its batch
     copies: int  # how many copies of the batch to run at once
 
+    def baseline(self, choice: str | float) -> Tensor: ...
     def gradient(self, points: Tensor, owners: Tensor) -> Tensor: ...
     def target(self, points: Tensor, owners: Tensor) -> Tensor: ...
     def probability(self, points: Tensor, owners: Tensor) -> Tensor: ...
 
 
-def integrated_gradients(function: ModelFunction, steps: int = 50) -> tuple[Tensor, Tensor]:
-    """From a zero baseline by Gauss-Legendre quadrature (Sundararajan et al., 2017), and the completeness error."""
-    point = function.point
-    nodes, weights = (point.new_tensor(part) for part in np.polynomial.legendre.leggauss(steps))
-    shape, total = (-1, *[1] * point.ndim), torch.zeros_like(point)
-    for part in parts(function, steps):
-        gradients = at_copies(function, function.gradient, (nodes[part].reshape(shape) + 1) / 2 * point)
-        total += (weights[part].reshape(shape) / 2 * gradients).sum(0)
-    attribution = total * point
+class Integral(NamedTuple):
+    """Integrated gradients, with an entry for each sample."""
+
+    attribution: Tensor
+    error: Tensor  # by how much the map's sum misses the target's change from the baseline
+    is_complete: Tensor  # whether that is within `TOLERATED_ERROR` of the change
+    steps: Tensor
+
+
+def integrated_gradients(function: ModelFunction, steps: int | str = 50, baseline: str | float = "zero") -> Integral:
+    """By Gauss-Legendre quadrature (Sundararajan et al., 2017).
+
+    Under `steps="auto"` each sample keeps the map of the fewest steps that make it complete, whatever its batch needs.
+    """
+    point, start = function.point, function.baseline(baseline)
     with torch.no_grad():
-        start, end = (at_copies(function, function.target, ends[None])[0] for ends in (torch.zeros_like(point), point))
-    return attribution, attribution.reshape(len(point), -1).sum(1) - (end - start)
+        low, high = (at_copies(function, function.target, ends[None])[0] for ends in (start, point))
+    change, found = high - low, None
+    for count in [steps] if isinstance(steps, int) else AUTO_STEPS:
+        attribution = _integrate(function, start, count)
+        error = attribution.reshape(len(point), -1).sum(1) - change
+        is_complete = error.abs() <= TOLERATED_ERROR * change.abs() + 1e-6 * (1 + high.abs())
+        tried = Integral(attribution, error, is_complete, torch.full_like(error, count))
+        if found is not None:
+            for new, old in zip(tried, found, strict=True):
+                new[found.is_complete] = old[found.is_complete]
+        found = tried
+        if (found.is_complete | ~change.isfinite()).all():
+            break
+    assert found is not None
+    return found
+
+
+def _integrate(function: ModelFunction, start: Tensor, steps: int) -> Tensor:
+    way = function.point - start
+    nodes, weights = (way.new_tensor(part) for part in _quadrature(steps))
+    shape, total = (-1, *[1] * way.ndim), torch.zeros_like(way)
+    for part in parts(function, steps):
+        gradients = at_copies(function, function.gradient, start + (nodes[part].reshape(shape) + 1) / 2 * way)
+        total += (weights[part].reshape(shape) / 2 * gradients).sum(0)
+    return total * way
 
 
 def smoothgrad(function: ModelFunction, samples: int = 50, noise: float = 0.15) -> Tensor:

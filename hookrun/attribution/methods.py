@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from hookrun.attribution import cams, flows, from_captum, inputs, own
+from hookrun.common.causes import Finding
 from hookrun.common.usercode import load_function
 from hookrun.tensors.axes import Axes, SampleTensor, widened
 
@@ -24,6 +25,7 @@ class MethodInputs:
     layer: nn.Module | None
     options: dict[str, Any]
     metrics: dict[str, Tensor] = field(default_factory=dict)  # what the method measures of itself
+    findings: list[Finding] = field(default_factory=list)  # and what it warns of
 
     def like_values(self, tensor: Tensor) -> SampleTensor:
         return self._like(self.values[0].axes, self.values[0].tensor, tensor)
@@ -86,8 +88,15 @@ def _smoothgrad(given: MethodInputs) -> SampleTensor:
 
 
 def _integrated_gradients(given: MethodInputs) -> SampleTensor:
-    tensor, given.metrics["completeness_error"] = inputs.integrated_gradients(given.function(), **given.options)
-    return given.like_values(tensor)
+    integral = inputs.integrated_gradients(given.function(), **given.options)
+    given.metrics["completeness_error"] = integral.error
+    key, fix = "attribution_options.integrated_gradients", "steps=auto"
+    if given.options.get("steps") == "auto":
+        given.metrics["steps"], fix = integral.steps, f"steps={4 * inputs.AUTO_STEPS[-1]}"
+    if not integral.is_complete.all():
+        detail = "For at least one sample, its sum misses the target's change from the baseline by more than 5%."
+        given.findings.append(Finding("incomplete_map", detail, f"{key}.{fix}"))
+    return given.like_values(integral.attribution)
 
 
 def _rollout(given: MethodInputs) -> SampleTensor:

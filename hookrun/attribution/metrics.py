@@ -46,7 +46,7 @@ def curve_area(metric: str, function: ModelFunction, axes: Axes, relevance: Tens
     # The step at which each position changes, in whole numbers, so that rounding cannot move one.
     turns = ranks * _STEPS // real.sum(1, keepdim=True)
     turns = turns.reshape([n if dim in (0, *dims) else 1 for dim, n in enumerate(point.shape)])
-    blank = _blurred(point, dims) if metric == "insertion" and len(dims) == 2 else torch.zeros_like(point)
+    blank = blurred(point, dims) if metric == "insertion" and len(dims) == 2 else torch.zeros_like(point)
     start, end = (point, blank) if metric == "deletion" else (blank, point)
     steps = torch.arange(_STEPS + 1, device=point.device).reshape(-1, *[1] * point.ndim)
     curve = [
@@ -56,7 +56,7 @@ def curve_area(metric: str, function: ModelFunction, axes: Axes, relevance: Tens
     return torch.trapezoid(torch.cat(curve), dx=1 / _STEPS, dim=0)
 
 
-def _blurred(pictures: Tensor, dims: list[int]) -> Tensor:
+def blurred(pictures: Tensor, dims: list[int]) -> Tensor:
     offsets = torch.arange(_BLUR_SIZE, device=pictures.device) - _BLUR_SIZE // 2
     line = (-(offsets**2) / (2 * _BLUR_SIGMA**2)).softmax(0).to(pictures.dtype)
     planes = pictures.movedim(dims, [-2, -1])

@@ -99,6 +99,7 @@ CAUSES = {
     "float16_range": Cause(),
     "no_positions": Cause(),
     "constant_map": Cause(),
+    "incomplete_map": Cause(),
     # What was missing, assumed or lost when the model and the data were read.
     "random_weights": Cause(),
     "weights_assumed": Cause(),

@@ -55,9 +55,11 @@ class Scores:
 
     @property
     def more_steps(self) -> str:
-        """The override that takes four times the steps."""
+        """The override that takes as many steps as are needed, or more than that could take."""
         options = self.run.provenance.get("job", {}).get("config", {}).get("attribution_options", {})
-        return f"attribution_options.{self.method}.steps={4 * options.get(self.method, {}).get('steps', 50)}"
+        steps = options.get(self.method, {}).get("steps", 50)
+        more = 4096 if steps == "auto" else "auto" if steps < 1024 else 4 * steps
+        return f"attribution_options.{self.method}.steps={more}"
 
     @cached_property
     def completeness(self) -> "Completeness | None":

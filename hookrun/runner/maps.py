@@ -195,6 +195,8 @@ class Maps(Output):
                 },
             )
             made[key] = method.make(given)
+            if given.findings and not rehearsal:
+                result.findings.setdefault(key, []).extend(given.findings)
             made |= {_metric_key(key, name): SampleTensor.plain(value) for name, value in given.metrics.items()}
         return made
 

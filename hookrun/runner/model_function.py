@@ -13,6 +13,7 @@ from hookrun.capturing.restore import preserved
 from hookrun.capturing.taps import Replace
 from hookrun.common.patterns import ROOT
 from hookrun.common.records import Key
+from hookrun.runner.baselines import make_baseline
 from hookrun.runner.engine import BatchResult, Engine, Strategy
 from hookrun.tensors.batch import Batch
 from hookrun.tensors.seeding import seeded
@@ -32,6 +33,10 @@ class BatchFunction:
         at_once = min(strategy.batch_size, strategy.batch_limit)
         self.coupled = bool(engine.diagnosis.batching.coupled)
         self.copies = 1 if self.coupled else max(at_once // len(self.batch), 1)
+
+    def baseline(self, choice: str | float) -> Tensor:
+        embedding = None if self._source.layer == ROOT else self._engine.layers[self._source.layer]
+        return make_baseline(choice, self, self._engine.setup, embedding)
 
     def target(self, points: Tensor, owners: Tensor) -> Tensor:
         """Of the model as it is, with no rewrite and in full precision, since captum may hook its layers."""
