@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.common.messages import RunLabels, log, some
-from hookrun.common.records import SEQUENCE_AXES
+from hookrun.common.records import SEQUENCE_AXES, SEQUENCES
 from hookrun.common.schema import TENSORS
 from hookrun.errors import BadInput
 from hookrun.store import Array, Results, RunResults, Tensors, open_results
@@ -25,7 +25,7 @@ Source = str | os.PathLike[str] | Results | RunResults
 
 BLOCK_BYTES = 64 << 20
 _ROWS_A_BLOCK = 1024
-_POSITIONS = ("depth", "height", "width", "time", "window", *SEQUENCE_AXES)
+_POSITIONS = ("depth", "height", "width", "time", "window", *SEQUENCE_AXES, *SEQUENCES)
 
 
 class Unusable(Exception):
@@ -124,7 +124,7 @@ def layer_features(
     kind = tensor or _usual_tensor([tensors for _, _, tensors in stored])
     found: dict[object, Features] = {}
     for run, name, tensors in stored:
-        if kind in tensors and (array := tensors[kind]).axes[0] in ("sample", "token"):
+        if kind in tensors and (array := tensors[kind]).axes[0] in ("sample", *SEQUENCES):
             is_as_stored = reduce == "none" or (reduce == "auto" and _setting(run, "reduce") not in (None, "none"))
             uneven, axes = _is_uneven(run, tensors, kind), row_axes(array)
             positions = tuple(axis for axis, meaning in enumerate(axes) if meaning in _POSITIONS)
@@ -139,8 +139,8 @@ def layer_features(
 
 
 def row_axes(array: Array) -> list[str]:
-    """The meaning of each axis of `array.row(i)`. A packed array has no axis of samples."""
-    return [re.sub(r"_\d+$", "", axis) for axis in array.axes[array.axes[0] == "sample" :]]
+    """The meaning of each axis of `array.row(i)`."""
+    return [re.sub(r"_\d+$", "", axis) for axis in array.row_axes]
 
 
 def _setting(run: RunResults, key: str) -> Any:

@@ -97,7 +97,7 @@ def apply_adapter(loaded: LoadedModel, adapter: Adapter) -> None:
     if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
         raise needs_wrapper
     with warnings.catch_warnings(action="ignore"):  # what matters in them is refused below
-        wrapper = peft.get_peft_model(module, settings)  # type: ignore[arg-type]
+        wrapper = peft.get_peft_model(module, settings)
         report = wrapper.load_adapter(str(adapter.folder), "default", is_trainable=True, torch_device="cpu")
     for names, fault in ((report.unexpected_keys, "have no place in it"), (report.missing_keys, "are missing")):
         if names:

@@ -49,7 +49,7 @@ class Drawing:
 
     @property
     def bytes_to_read(self) -> int:
-        return min(MOST_SAMPLES, len(self.array)) * row_bytes(self.array)
+        return min(MOST_SAMPLES, self.array.samples) * row_bytes(self.array)
 
     def render(self) -> dict[str, Any]:
         """For each sample shown that fired, a map for each head; the first is the mean of the others."""
@@ -285,11 +285,11 @@ def colours(signed: bool) -> list[list[int]]:
 
 def axis_names(array: Array) -> list[str]:
     """The axes after the sample's, without the number that tells apart two sizes of one meaning."""
-    return [re.sub(r"_\d+$", "", axis) for axis in array.axes[1:]]
+    return [re.sub(r"_\d+$", "", axis) for axis in array.row_axes]
 
 
 def row_bytes(array: Array) -> int:
-    return array.nbytes // max(1, len(array))
+    return array.nbytes // max(1, array.samples)
 
 
 def depth(run: RunResults, layer: str) -> float:

@@ -84,13 +84,13 @@ def _measure(run: RunResults, layer: str, name: str, share: int) -> Size:
     tensors = run[layer]
     array, axes = tensors[name], axis_names(tensors[name])
     flags = fired_flags(run, layer, array)
-    fired = np.arange(len(array)) if flags is None else np.flatnonzero(flags[:])
+    fired = np.arange(array.samples) if flags is None else np.flatnonzero(flags[:])
     affordable = min(_MOST_ROWS, _ROWS_IN_ALL // share, _READ_BYTES // share // (row_bytes(array) + 1))
     chosen = fired[np.linspace(0, len(fired) - 1, min(len(fired), max(1, affordable))).astype(int)]
     units = next((axes.index(meaning) for meaning in ("channel", "feature") if meaning in axes), None)
     if name.startswith("gradient") and len(axes) == 1:
         units = None  # at the logits it is zero but for the target, which makes no unit dead
-    alive = np.zeros(1 if units is None else array.shape[units + 1], bool)
+    alive = np.zeros(1 if units is None else array.shape[array.axes.index(array.row_axes[units])], bool)
     size, squares, values_read = Size(len(chosen)), 0.0, 0
     for sample in chosen.tolist():
         values = np.asarray(array.row(sample), np.float64)

@@ -85,6 +85,14 @@ class Array:
             return tuple(label or f"axis_{number}" for number, label in enumerate(labels))
 
     @property
+    def row_axes(self) -> tuple[str, ...]:
+        """The name of each axis of `row(i)`."""
+        first, *axes = self.axes
+        if self.starts is not None:
+            axes.insert(self.attrs.get(TOKEN_AXIS, 0), first)
+        return tuple(axes)
+
+    @property
     def attrs(self) -> dict[str, Any]:
         """The array's attributes, such as `grid`, `prefix_tokens` and `input_size`."""
         with self._source.reading():
