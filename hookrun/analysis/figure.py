@@ -114,8 +114,6 @@ def _read_maps(chosen: Sequence[Drawing], runs: Sequence[RunResults], ids: Seque
 
 
 def _map(chosen: Drawing, row: int) -> NDArray[Any] | None:
-    if not chosen.on_picture:
-        raise CannotDraw("The file does not show where in the picture its windows lie. `hookrun report` draws them.")
     values = chosen.project(chosen, np.asarray(chosen.array.row(row), np.float32))[0]
     return values if np.isfinite(values).any() else None
 
@@ -151,7 +149,7 @@ class _Verdicts:
         if not isinstance(values, Classes) or not values.indices[row] >= 0:
             return ""
         [name] = Classes([values.indices[row]], values.names).as_names()
-        return printable(name).split(",")[0][:18] if values.names else f"class {name}"
+        return _cut(printable(name).split(",")[0]) if values.names else f"class {name}"
 
     def prediction(self, row: int) -> tuple[str, str]:
         """With its colour. An error is also marked with a cross, for print in grey."""
@@ -164,7 +162,11 @@ class _Verdicts:
 
     def title(self, row: int, sample_id: str) -> tuple[str, str]:
         predicted, colour = self.prediction(row)
-        return "\n".join(filter(None, [caption(sample_id, 22), self._name("label", row), predicted])), colour
+        return "\n".join(filter(None, [caption(sample_id, 18), self._name("label", row), predicted])), colour
+
+
+def _cut(name: str) -> str:
+    return name if len(name) <= 16 else f"{name[:15]}…"
 
 
 def _scaled(values: NDArray[Any]) -> NDArray[Any]:

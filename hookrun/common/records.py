@@ -38,6 +38,9 @@ class Key(NamedTuple):
         return self.name[len(self.kind) :]
 
 
+PREVIEW = Key("", 0, "image", "previews")
+
+
 def value_kind(kind: str) -> str:
     """The kind of tensor that a gradient is taken at. Any other kind is its own."""
     return _VALUE_KINDS.get(kind, kind)
@@ -93,6 +96,7 @@ class Column:
     sizes: NDArray[np.int64] | None = None  # (sample, axis): each row's real shape, where `values` is padded
     attrs: dict[str, Any] = field(default_factory=dict)  # the same in every chunk
     packing: Packing | None = None  # in every chunk, or in none
+    places: list[int] | None = None  # which of the chunk's samples have a row, if not all
 
 
 @dataclass

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hookrun.capturing.taps import Wanted
 from hookrun.common.causes import Finding
-from hookrun.common.records import GRADIENT_KINDS, NO_LABEL, Column, Findings, Key
+from hookrun.common.records import GRADIENT_KINDS, NO_LABEL, PREVIEW, Column, Findings, Key
 from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
@@ -181,7 +181,7 @@ class Predictions(Output):
 
 @dataclass(frozen=True, kw_only=True)
 class Previews(Output):
-    """Thumbnails of the first pictures, for the report page."""
+    """Thumbnails of a few pictures from all over the dataset, for the report page."""
 
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
@@ -189,12 +189,14 @@ class Previews(Output):
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
         samples, to_picture = result.batch.samples, engine.setup.model.picture
-        if not to_picture or samples[0].index >= PREVIEWS or not samples[0].picture_size():
+        last = len(engine.setup.samples) - 1
+        chosen = {round(last * step / (PREVIEWS - 1)) for step in range(PREVIEWS)}
+        places = [place for place, sample in enumerate(samples) if sample.index in chosen]
+        if not to_picture or not places or not samples[0].picture_size():
             return {}
         # From the samples, since the model may have written to the batch.
-        pictures = torch.stack([to_picture(sample.inputs[0].float()) for sample in samples])
-        thumbnails = SampleTensor.plain(_thumbnails(pictures), "channel", "height", "width")
-        return {Key("", 0, "image", "previews"): Computed(thumbnails)}
+        pictures = torch.stack([to_picture(samples[place].inputs[0].float()) for place in places])
+        return {PREVIEW: Column(_thumbnails(pictures).cpu().numpy(), ("channel", "height", "width"), places=places)}
 
 
 @dataclass(frozen=True, kw_only=True)

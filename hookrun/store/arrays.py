@@ -279,8 +279,8 @@ class Tensors(Mapping[str, Array]):
             for name, kind in self._source.members(f"{self._path}/{prefix}").items():
                 if kind == "array":
                     yield prefix + name
-                elif kind == "group" and not prefix:
-                    yield from datasets(f"{name}/")
+                elif kind == "group" and prefix.count("/") < 2:
+                    yield from datasets(f"{prefix}{name}/")
 
         return list(datasets(""))
 

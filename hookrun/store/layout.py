@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,6 +14,7 @@ from hookrun.common.causes import Tally
 from hookrun.common.records import INDEX_GROUPS, SEQUENCE_AXES, Findings, Key
 from hookrun.store.scatter import ranges
 from hookrun.store.segments import PACKED, TEXT, Block, Segment, add_findings
+from hookrun.store.summaries import Summary
 from hookrun.store.work import PassFolder
 from hookrun.store.writer import compression_rule
 
@@ -30,7 +32,6 @@ class ArrayLayout:
     compressed: bool
     tally: Tally = field(default_factory=Tally)
     presence: int = 0  # a hash of the samples that it exists for
-    last_sample: int = 0
     rows: int = 0
     partial: bool = False
     written_bytes: int = 0  # by h5py, where the rest is copied in raw
@@ -73,7 +74,6 @@ class ArrayLayout:
         self.tally.nonzero |= block.nonzero
         self.tally.not_finite += block.not_finite
         self.presence = zlib.crc32(np.array(indices, np.int64).tobytes(), self.presence)
-        self.last_sample = max(self.last_sample, *indices)
 
     def matches(self, block: Block) -> bool:
         """Whether the block's bytes are the final ones."""
@@ -114,18 +114,22 @@ class PassLayout:
         self.findings: Findings = {}
         add_findings(self.findings, self.record.findings)
         self._counts: dict[str, NDArray[np.int64]] = {}  # each sample's rows in the packed arrays, by their sequence
+        self._previewed: set[int] = set()
+        self._is_summarised = False
         stored = np.zeros(self.record.samples, bool)
         unreadable: dict[int, tuple[str, str]] = {}
         for segment in folder.segments():
             stored[segment.indices] = True
             unreadable.update(segment.unreadable)
             add_findings(self.findings, segment.findings)
+            self._is_summarised |= bool(segment.summaries)
             for key, blocks in segment.blocks.items():
                 for block in blocks:
                     self._add(key, block, segment.indices[block.start : block.start + block.count])
         self.unreadable = {index: unreadable[index] for index in sorted(unreadable) if not stored[index]}
         self.rows = int(stored.sum())
         self._left_out = np.array(list(self.unreadable), np.int64)
+        self.preview_rows = self._rows_of(sorted(self._previewed))
         self.starts = {name: np.append(0, counts[stored].cumsum()) for name, counts in self._counts.items()}
         for key, array in self.arrays.items():
             self._settle(key, array)
@@ -133,6 +137,16 @@ class PassLayout:
             self.arrays = {key: array for key, array in self.arrays.items() if key not in (_MASK, _DECODER_MASK)}
         # The dry runs' order, which does not depend on which shard finished first.
         self.arrays = {key: self.arrays[key] for key in (*self.record.row_bytes, *self.arrays) if key in self.arrays}
+
+    @cached_property
+    def summaries(self) -> dict[Key, Summary]:
+        """Those of all segments, merged. They can be read until the merge starts to free the segments."""
+        merged: dict[Key, Summary] = {}
+        for segment in self.folder.segments() if self._is_summarised else ():
+            rows = self._rows_of(segment.indices).tolist()
+            for key, summary in segment.read_summaries():
+                merged[key] = summary.renumbered(rows).merged(merged.get(key))
+        return {key: merged[key] for key in (*self.record.row_bytes, *merged) if key in merged}
 
     def _add(self, key: Key, block: Block, indices: list[int]) -> None:
         if key not in self.arrays:
@@ -146,6 +160,8 @@ class PassLayout:
             )
         array = self.arrays[key]
         array.widen(block, indices)
+        if key.group == "previews":
+            self._previewed.update(indices)
         if array.sequence and block.counts is not None:
             if array.sequence not in self._counts:
                 self._counts[array.sequence] = np.zeros(self.record.samples, np.int64)
@@ -157,7 +173,7 @@ class PassLayout:
 
     def _settle(self, key: Key, array: ArrayLayout) -> None:
         is_preview = key.group == "previews"
-        array.rows = int(self._rows_of([array.last_sample])[0]) + 1 if is_preview else self.rows
+        array.rows = len(self.preview_rows) if is_preview else self.rows
         if array.sequence:
             array.starts = self.starts[array.sequence]
             array.rows, array.names_samples = int(array.starts[-1]), key.group in INDEX_GROUPS and key.name == "sample"
@@ -187,11 +203,15 @@ class PassLayout:
     def pieces(self, segment: Segment) -> Iterator[tuple[Key, Block | None, NDArray[np.int64]]]:
         """Each block of a segment with its samples' places in the file, and None with those that have no block."""
         rows = self._rows_of(segment.indices)
-        for key, array in self.arrays.items():
-            absent = rows < (self.rows if array.sequence else array.rows)
+        for key in self.arrays:
+            is_preview = key.group == "previews"
+            absent, own = (
+                np.full(len(rows), not is_preview),
+                self.preview_rows.searchsorted(rows) if is_preview else rows,
+            )
             for block in segment.blocks.get(key, ()):
                 absent[block.start : block.start + block.count] = False
-                yield key, block, rows[block.start : block.start + block.count]
+                yield key, block, own[block.start : block.start + block.count]
             if absent.any():
                 yield key, None, rows[absent]
 

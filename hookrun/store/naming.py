@@ -25,28 +25,44 @@ class RunView:
 
     def __init__(self, layout: PassLayout, run: RunRecord, stored: list[Key], explained: list[Key]) -> None:
         """`stored` and `explained` are the keys that the run wants, of the layout's arrays and of its findings."""
-        self._layout, self._run, self._stored = layout, run, stored
+        self._layout, self._run = layout, run
+        self._stored = [key for key in stored if key in layout.arrays]
+        self._summarised = [key for key in stored if key in layout.summaries]
         self._findings: Findings = {}
         for key in sorted(explained, key=lambda key: bool(key.variant)):
             self._findings.setdefault(key._replace(variant=""), []).extend(layout.findings[key])
 
     def report(self) -> list[ReportRow]:
         tallies = {key._replace(variant=""): self._layout.arrays[key].tally for key in self._stored}
+        tallies |= {key._replace(variant=""): self._layout.summaries[key].tally for key in self._summarised}
         return report_rows(self._run.index, self._run.layers, self._findings, tallies, self._layout.rows)
 
     def groups(self) -> Iterator[tuple[tuple[str, ...], dict[str, Part]]]:
         """The path of each group below the run, with its datasets by name."""
-        calls = count_calls(key for key in (*self._stored, *self._findings) if key.group in ("layers", "attributions"))
+        return ((path, self._members(keys, known)) for path, keys, known in self._sites(self._stored))
+
+    def summaries(self) -> Iterator[tuple[tuple[str, ...], Key]]:
+        """The path of each summary's group below the run."""
+        for path, keys, known in self._sites(self._summarised):
+            named = {key.name.replace("/", "%2F"): key for key in keys} | _bare_names(keys, known)
+            yield from (((*path, name), key) for name, key in named.items())
+
+    def _sites(self, wanted: list[Key]) -> Iterator[tuple[tuple[str, ...], list[Key], list[Key]]]:
+        """Each group's path, with those of `wanted` that lie there, and the keys there that have findings."""
+        if not wanted:
+            return
+        everything = (*self._stored, *self._summarised, *self._findings)
+        calls = count_calls(key for key in everything if key.group in ("layers", "attributions"))
         names: dict[str, list[str]] = {}
         for name, layer in self._run.layers.items():
             names.setdefault(layer, []).append(name)
         known = by_site(self._findings)
-        for (group, layer, call), keys in by_site(self._stored).items():
-            members = self._members(keys, known.get((group, layer, call), []))
+        for (group, layer, call), keys in by_site(wanted).items():
+            explained = known.get((group, layer, call), [])
             if not layer:
-                yield (group,), members
+                yield (group,), keys, explained
             for name in names.get(layer, ()):
-                yield (group, site_name(name, call, calls.get(layer, 1))), members
+                yield (group, site_name(name, call, calls.get(layer, 1))), keys, explained
 
     def _members(self, keys: list[Key], known: list[Key]) -> dict[str, Part]:
         arrays, in_layer = self._layout.arrays, keys[0].group == "layers"
@@ -65,7 +81,7 @@ class RunView:
 
 def run_views(layout: PassLayout) -> list[tuple[RunRecord, RunView]]:
     index = RunIndex(layout.record.runs)
-    stored, explained = index.share_out(layout.arrays), index.share_out(layout.findings)
+    stored, explained = index.share_out([*layout.arrays, *layout.summaries]), index.share_out(layout.findings)
     return [(run, RunView(layout, run, stored[run.index], explained[run.index])) for run in layout.record.runs]
 
 

@@ -37,7 +37,7 @@ class RunResults:
         words: The same under `reduce=word`.
         attributions: The maps of the model's input, by method. A layer's maps lie with that layer.
         metrics: The maps' scores, as `METHOD.METRIC` or `LAYER/METHOD.METRIC`.
-        previews: Small copies of the first samples.
+        previews: Small copies of a few samples, as `image`, with the `row` of each.
     """
 
     def __init__(self, source: ResultsFile, index: int, rows: list[ReportRow]) -> None:

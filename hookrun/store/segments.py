@@ -5,7 +5,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from hookrun.common.causes import Finding
 from hookrun.common.records import Chunk, Column, Findings, Identity, Key
 from hookrun.store.disk import load_json, save_json, write_at
+from hookrun.store.summaries import Summary, is_summarised
 
 TEXT = "|O"
 # Attributes of a packed array: the sequence that its rows follow, and where that axis lay, unless it was the first.
@@ -79,6 +80,7 @@ class Segment:
     blocks: dict[Key, list[Block]] = field(default_factory=dict)
     findings: Findings = field(default_factory=dict)
     unreadable: dict[int, tuple[str, str]] = field(default_factory=dict)
+    summaries: dict[Key, dict[str, Block]] = field(default_factory=dict)  # each one's arrays, as blocks of one row
 
     @property
     def data_path(self) -> Path:
@@ -91,12 +93,16 @@ class Segment:
             return None
         blocks = {Key(*key): [Block(**block) for block in found] for key, found in saved["blocks"]}
         unreadable = {index: (name, reason) for index, (name, reason) in saved["unreadable"]}
-        return cls(path, saved["indices"], blocks, findings_from_json(saved["findings"]), unreadable)
+        segment = cls(path, saved["indices"], blocks, findings_from_json(saved["findings"]), unreadable)
+        for key, found in saved.get("summaries", ()):
+            segment.summaries[Key(*key)] = {name: Block(**block) for name, block in found.items()}
+        return segment
 
     def save(self) -> None:
         saved = {
             "indices": self.indices,
             "blocks": [(key, [vars(block) for block in found]) for key, found in self.blocks.items()],
+            "summaries": [(key, {n: vars(b) for n, b in found.items()}) for key, found in self.summaries.items()],
             "findings": findings_to_json(self.findings),
             "unreadable": list(self.unreadable.items()),
         }
@@ -113,8 +119,16 @@ class Segment:
                 column[block.start : block.start + block.count] = block.values or ()
         return list(zip(columns[ID], columns[LABEL], columns[DIGEST], strict=True))
 
+    def read_summaries(self) -> Iterator[tuple[Key, Summary]]:
+        """They number the samples by their places in `indices`."""
+        for key, found in self.summaries.items():
+            with self.data_path.open("rb") as data:
+                arrays = {name: block.read(data)[0] for name, block in found.items()}
+            yield key, Summary(found["samples"].attrs, **arrays)
+
     def is_intact(self, read_all: bool) -> bool:
         blocks = [block for found in self.blocks.values() for block in found if block.values is None]
+        blocks += [block for found in self.summaries.values() for block in found.values()]
         try:
             if self.data_path.stat().st_size != sum(block.stored_bytes for block in blocks):
                 return False
@@ -141,6 +155,7 @@ class OpenSegment:
         self._segment = Segment(folder / self._name)
         self._data = self._segment.data_path.open("xb", buffering=0)
         self._compressed = compressed
+        self._summaries: dict[Key, Summary] = {}
         self.size = 0
 
     @property
@@ -153,8 +168,10 @@ class OpenSegment:
         pieces: dict[Key, list[_Piece]] = {}
         for chunk in chunks:
             for key, column in chunk.columns.items():
-                if len(column.values):
-                    pieces.setdefault(key, []).append(_piece(len(segment.indices), column))
+                if is_summarised(key):
+                    self._summaries[key] = Summary.of(column, chunk.indices).merged(self._summaries.get(key))
+                elif len(column.values):
+                    pieces.setdefault(key, []).extend(_pieces(len(segment.indices), column))
             segment.indices += chunk.indices
             segment.unreadable.update(chunk.unreadable)
             add_findings(segment.findings, chunk.findings)
@@ -189,8 +206,14 @@ class OpenSegment:
         return block
 
     def commit(self) -> None:
-        self._data.close()
         segment = self._segment
+        places = {index: place for place, index in enumerate(segment.indices)}
+        with self._data:
+            for key, summary in self._summaries.items():
+                segment.summaries[key] = {
+                    name: self._write(key, _pieces(0, Column(values[None], attrs=summary.attrs)))
+                    for name, values in summary.renumbered(places).arrays.items()
+                }
         segment.path = segment.path.with_name(f"{self._name}.{self.samples}.index")
         segment.save()
 
@@ -204,15 +227,18 @@ def samples_in(index: Path) -> int:
     return int(index.name.split(".")[1])
 
 
-def _piece(start: int, column: Column) -> _Piece:
+def _pieces(start: int, column: Column) -> list[_Piece]:
+    if column.places is not None:
+        rows = zip(column.places, column.values, strict=True)
+        return [_Piece(start + place, 1, replace(column, values=row[None]), None) for place, row in rows]
     if column.packing is None:
-        return _Piece(start, len(column.values), column, None)
+        return [_Piece(start, len(column.values), column, None)]
     sequence, axis, real = column.packing
     values = np.moveaxis(column.values, axis + 1, 1)[real]
     axes = column.axes[:axis] + column.axes[axis + 1 :]
     sizes = None if column.sizes is None else np.delete(column.sizes, axis, 1)
     attrs = column.attrs | {PACKED: sequence} | ({TOKEN_AXIS: axis} if axis else {})
-    return _Piece(start, len(real), Column(values, axes, sizes, attrs), real.sum(1).tolist())
+    return [_Piece(start, len(real), Column(values, axes, sizes, attrs), real.sum(1).tolist())]
 
 
 def _joinable(pieces: list[_Piece]) -> Iterator[list[_Piece]]:

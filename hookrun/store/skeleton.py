@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hookrun.common.records import Key, RunRecord, storable
+from hookrun.common.records import PREVIEW, Key, RunRecord, storable
 from hookrun.common.verdicts import ReportRow
 from hookrun.store.disk import prove_room, to_json
 from hookrun.store.layout import PassLayout
 from hookrun.store.naming import Part, RunView, name_axes, run_views
 from hookrun.store.scatter import Scatter
-from hookrun.store.segments import DIGEST, GZIP_LEVEL, as_rows, pack
+from hookrun.store.segments import DIGEST, GZIP_LEVEL, as_rows, checksums, pack
 from hookrun.store.source import FORMAT, FORMAT_VERSION, PADDED_VERSION
 
 Offsets = dict[str, tuple[int | None, int | None]]  # by `str(Part)`: of its values, and of its checksums
@@ -64,6 +65,7 @@ def _written_bytes(layout: PassLayout) -> int:
     runs = sum(4096 + 2 * len(run.config + to_json(run.provenance)) for run in record.runs)
     names = [*(record.class_names or ()), *(record.output_names or ()), *map(str, layout.unreadable.values())]
     scales = 8 * (layout.rows + sum(int(starts[-1]) for starts in layout.starts.values()))
+    arrays += sum(2 * each.nbytes + 8192 for found in layout.summaries.values() for each in found.finished().values())
     return arrays + runs + scales + sum(64 + 4 * len(name) for name in names)
 
 
@@ -195,6 +197,7 @@ class _PassDatasets:
             self._names |= maker.table("class", {"class_names": _strings(record.class_names)})
         if record.output_names:
             self._names |= maker.table("output_class", {"output_names": _strings(record.output_names)})
+        self._summaries = {key: self._summary(found.finished()) for key, found in layout.summaries.items()}
         self._unreadable: Tree = {}
         if layout.unreadable:
             ids, reasons = zip(*layout.unreadable.values(), strict=True)
@@ -206,6 +209,19 @@ class _PassDatasets:
         if place not in self._site_scales:
             self._site_scales[place] = self._maker.scale(name, size)
         return self._site_scales[place]
+
+    def _summary(self, arrays: dict[str, Any]) -> tuple[Tree, Tree]:
+        """Its group, and that of its checksums."""
+        maker, shape = self._maker, max(values.shape for values in arrays.values())
+        scales = [(name, maker.scale(name, size)) for name, size in zip(("unit", "top"), shape, strict=False)]
+        made = {name: maker.dataset(dict(scales[: v.ndim]), v.dtype, data=v) for name, v in arrays.items()}
+        sums = {name: maker.dataset(dict(scales[:1]), np.uint32, data=checksums(v)) for name, v in arrays.items()}
+        return dict(scales) | made, sums
+
+    @cached_property
+    def _preview_rows(self) -> _Made:
+        rows = self._layout.preview_rows
+        return self._maker.dataset({"preview": self._scale(PREVIEW, "preview", len(rows))}, np.int64, data=rows)
 
     def _create(self, part: Part, axes: list[tuple[str, int]]) -> None:
         maker, key, array = self._maker, part.key, self._layout.arrays[part.key]
@@ -263,23 +279,27 @@ class _PassDatasets:
         return whole.hexdigest()
 
     def offsets(self) -> Offsets:
-        checksums = {part: made.offset for part, made in self._checksums.items()}
-        return {str(part): (made.offset, checksums.get(part)) for part, made in self._datasets.items()}
+        sums = {part: made.offset for part, made in self._checksums.items()}
+        return {str(part): (made.offset, sums.get(part)) for part, made in self._datasets.items()}
 
     def tree(self, run: RunRecord, view: RunView) -> Tree:
         provenance = to_json({**run.provenance, "samples_digest": self._samples_digest})
         tree: Tree = {"config": self._maker.text(run.config), "provenance": self._maker.text(provenance)}
         tree |= self._sample | self._sequences | {"samples": {}, "layers": {}}
-        checksums: Tree = {}
+        sums: Tree = {}
         for path, members in view.groups():
             group = _descend(tree, path)
             group |= {name: self._datasets[part] for name, part in members.items()}
             for part in members.values():
                 group |= self._scales[part]
             if summed := {name: self._checksums[part] for name, part in members.items() if part in self._checksums}:
-                _descend(checksums, path).update(summed)
+                _descend(sums, path).update(summed)
+        for (*path, name), key in view.summaries():
+            _descend(tree, path)[name], _descend(sums, path)[name] = self._summaries[key]
+        if "previews" in tree:
+            tree["previews"]["row"] = self._preview_rows
         tree["samples"] |= self._names
-        return tree | self._unreadable | {"checksums": checksums}
+        return tree | self._unreadable | {"checksums": sums}
 
 
 def _descend(tree: Tree, path: Iterable[str]) -> Tree:

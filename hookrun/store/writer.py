@@ -10,8 +10,10 @@ from typing import Self
 
 from hookrun.common.records import Chunk, Key, PassRecord, RunIndex
 from hookrun.store.segments import OpenSegment
+from hookrun.store.summaries import is_summarised
 
 COMMIT_SECONDS = 2.0  # about the most work that a kill loses
+_LONGEST_SECONDS = 120.0
 _GATHER_BYTES = 1 << 20
 _GATHER_CHUNKS = 256
 _QUEUE_BYTES = 32 << 20
@@ -42,7 +44,7 @@ class Writer:
         self._waiting, self._depth = 0, 1
         self._error: BaseException | None = None
         self._segment: OpenSegment | None = None
-        self._deadline = 0.0
+        self._deadline, self._started = 0.0, time.monotonic()
         self._gathered: list[Chunk] = []
         self._gathered_bytes = 0
         self._thread = threading.Thread(target=self._work, name="hookrun-writer", daemon=True)
@@ -98,7 +100,7 @@ class Writer:
             return False
         chunk = fetch()
         if self._segment is None:
-            self._segment, self._deadline = self._open_segment(), time.monotonic() + COMMIT_SECONDS
+            self._segment, self._deadline = self._open_segment(), time.monotonic() + self._patience(chunk)
         size = sum(column.values.nbytes for column in chunk.columns.values())
         self._gathered.append(chunk)
         self._gathered_bytes += size
@@ -109,6 +111,12 @@ class Writer:
             self._commit()
         self._receipts.put((len(chunk.indices) + len(chunk.unreadable), size))
         return True
+
+    def _patience(self, chunk: Chunk) -> float:
+        """A summary is as large for a few samples as for many, so a long run commits those less and less often."""
+        if not any(map(is_summarised, chunk.columns)):
+            return COMMIT_SECONDS
+        return max(COMMIT_SECONDS, min((time.monotonic() - self._started) / 20, _LONGEST_SECONDS))
 
     def _append(self, segment: OpenSegment) -> None:
         chunks, self._gathered, self._gathered_bytes = self._gathered, [], 0

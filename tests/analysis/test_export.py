@@ -112,7 +112,7 @@ def test_a_figure_shows_the_chosen_samples_with_their_pictures_or_says_why_not(h
     assert "pass --trust" in hookrun_cli(*export).err
     shutil.copy("photos/b/16.png", "photos/b/17.png")
     outcome = hookrun_cli(*export, "--trust")
-    assert outcome.status == 0 and "changed or gone since the run" in outcome.err
+    assert outcome.status == 0 and "for 1 the maps are drawn alone" in outcome.err and len(figures[-1].axes) == 2
 
 
 def test_a_text_is_drawn_as_its_real_tokens(stored, hookrun_cli, figures):
