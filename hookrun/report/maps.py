@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hookrun.common.records import MASKS, SEQUENCES
 from hookrun.common.verdicts import module_name
 from hookrun.report.windows import Tiling, covers, find_tiling
 from hookrun.store import Array, RunResults
@@ -127,7 +128,7 @@ def drawings(run: RunResults) -> Iterator[Drawing]:
 
 def _is_tensor(name: str, array: Array) -> bool:
     is_own = "/" not in name and not name.endswith(("_shape", "_fired"))  # and not a summary, or a tensor's sizes
-    return is_own and array.ndim > 1 and array.dtype.kind == "f"
+    return is_own and bool(array.row_axes) and array.dtype.kind == "f"
 
 
 def _attention_drawings(run: RunResults, layer: str, name: str, array: Array) -> Iterator[Drawing]:
@@ -202,7 +203,7 @@ def _position_axes(axes: list[str]) -> list[int]:
         return []
     if "height" in axes and "width" in axes:
         return [axes.index("height"), axes.index("width")]
-    return [axes.index(name) for name in ("token", "time") if name in axes][:1]
+    return [axes.index(name) for name in (*SEQUENCES, "time") if name in axes][:1]
 
 
 def _by_position(drawing: Drawing, values: Floats) -> Floats:
@@ -286,6 +287,17 @@ def colours(signed: bool) -> list[list[int]]:
 def axis_names(array: Array) -> list[str]:
     """The axes after the sample's, without the number that tells apart two sizes of one meaning."""
     return [re.sub(r"_\d+$", "", axis) for axis in array.row_axes]
+
+
+def token_column(array: Array) -> str:
+    """The column of `samples` that spells the positions of the array's last sequence. Empty if none does."""
+    axes = axis_names(array)
+    last = max((place for place, name in enumerate(axes) if name in (*SEQUENCES, "key")), default=None)
+    if last is None:
+        return "" if any(name in ("time", "feature", "channel") for name in axes) else "tokens"
+    if array.starts is None and (masks := array.attrs.get(MASKS)):
+        return str(masks[last].replace("mask", "tokens"))
+    return "tokens" if axes[last] == "key" else f"{axes[last]}s"
 
 
 def row_bytes(array: Array) -> int:

@@ -16,7 +16,6 @@ _MOST_LAYERS = 300
 _MOST_ENTRIES = 20_000  # top samples on the whole page
 _MOST_TOP = 16
 _BEFORE, _AFTER = 8, 3  # tokens shown around the one that excites a unit
-_ROWS_AT_ONCE = 256
 _SUMMARIES = ("mean", "std", "max", "active")
 
 
@@ -100,7 +99,9 @@ def _top(layer: LayerUnits, entries: int, samples: _Samples, label: str) -> dict
     hits = {unit: np.flatnonzero(rows[unit] >= 0).tolist() for unit in kept}
     wanted = {(int(rows[unit, rank]), int(positions[unit, rank])) for unit in kept for rank in hits[unit]}
     places = samples.places(layer.run, sorted({row for row, _ in wanted}))
-    contexts = _contexts(layer.run.samples["tokens"], wanted) if "tokens" in layer.run.samples else {}
+    # A summary does not say whether its positions are the encoder's or the decoder's.
+    columns = layer.run.samples
+    contexts = _contexts(columns["tokens"], wanted) if "tokens" in columns and "decoder_mask" not in columns else {}
 
     def entry(unit: int, rank: int) -> list[Any]:
         row, position = int(rows[unit, rank]), int(positions[unit, rank])
@@ -119,18 +120,16 @@ def _contexts(tokens: Array, wanted: set[tuple[int, int]]) -> dict[tuple[int, in
     """For each row and position: the text before, the token itself, and the text after."""
     by_row: dict[int, list[int]] = {}
     for row, position in sorted(wanted):
-        if 0 <= position < tokens.shape[1]:
-            by_row.setdefault(row, []).append(position)
-    found, rows = {}, list(by_row)
-    for first in range(0, len(rows), _ROWS_AT_ONCE):
-        some = rows[first : first + _ROWS_AT_ONCE]
-        for row, words in zip(some, tokens[some].tolist(), strict=True):
-            glue = "" if any(word.startswith(" ") for word in words) else " "  # WordPiece marks no spaces
-            for position in by_row[row]:
-                start = position
-                while start and not words[start]:  # the rest of a character
-                    start -= 1
-                before, after = words[max(0, start - _BEFORE) : start], words[position + 1 : position + 1 + _AFTER]
-                parts = (glue.join([*before, ""]), words[start], glue.join(["", *after]))
-                found[row, position] = [short(part) for part in parts]
+        by_row.setdefault(row, []).append(position)
+    found = {}
+    for row, positions in by_row.items():
+        words = tokens.row(row).tolist()
+        glue = "" if any(word.startswith(" ") for word in words) else " "  # WordPiece marks no spaces
+        for position in (each for each in positions if 0 <= each < len(words)):
+            start = position
+            while start and not words[start]:  # the rest of a character
+                start -= 1
+            before, after = words[max(0, start - _BEFORE) : start], words[position + 1 : position + 1 + _AFTER]
+            parts = (glue.join([*before, ""]), words[start], glue.join(["", *after]))
+            found[row, position] = [short(part) for part in parts]
     return found

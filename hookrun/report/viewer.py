@@ -10,7 +10,18 @@ import numpy as np
 from PIL import Image
 
 from hookrun.common.messages import printable
-from hookrun.report.maps import MOST_SAMPLES, CannotDraw, colours, depth, drawings, group_runs, preview_rows, shown_rows
+from hookrun.common.records import INDEX_GROUPS
+from hookrun.report.maps import (
+    MOST_SAMPLES,
+    CannotDraw,
+    colours,
+    depth,
+    drawings,
+    group_runs,
+    preview_rows,
+    shown_rows,
+    token_column,
+)
 from hookrun.store import RunResults
 
 _PAGE_BYTES = 6_500_000
@@ -64,7 +75,7 @@ def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str,
             galleries[index] = pool.add(shown_samples(drawing.run))
         entry: dict[str, Any] = {"run": index, "layer": printable(drawing.layer), "method": printable(drawing.method)}
         entry |= {"caption": drawing.caption, "rank": drawing.rank, "gallery": galleries[index]}
-        entry |= {"family": families[index], "onPicture": drawing.on_picture}
+        entry |= {"family": families[index], "onPicture": drawing.on_picture, "words": token_column(drawing.array)}
         entry["depth"] = min(depth(drawing.run, drawing.layer), 1e9)
         entry["target"] = target_name(drawing.run) if drawing.follows_target else ""
         try:
@@ -105,8 +116,9 @@ def _sample(run: RunResults, index: int) -> dict[str, Any]:
         sample["prediction"] += f" (class {run.samples['prediction'][index]})"  # to be compared with the label
     if "predicted_token" in run.samples:
         sample["prediction"] = f"“{short(run.samples['predicted_token'][index])}”"
-    if "tokens" in run.samples:
-        sample["tokens"] = [short(token) for token in run.samples["tokens"].row(index)]
+    for column in INDEX_GROUPS:
+        if column in run.samples and run.samples[column].row_axes:
+            sample[column] = [short(token) for token in run.samples[column].row(index)]
     return sample
 
 

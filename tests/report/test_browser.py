@@ -3,7 +3,6 @@
 import os
 import shutil
 
-import h5py
 import numpy as np
 import pytest
 from report_helpers import GRID, edit_sweep, layer_file, previews, scored_maps
@@ -251,17 +250,32 @@ def test_a_character_of_several_tokens_is_shown_once(visit, tmp_path):
     assert "gradient" in page.locator(".tokens span").nth(1).get_attribute("style")
 
 
+def test_a_decoder_s_map_shows_the_decoder_s_tokens(visit, tmp_path):
+    columns = {Key("decoder", 0, "cam"): Column(np.array([[0.0, 1.0]]), ("token",), attrs={"masks": ["decoder_mask"]})}
+    for prefix, words in (("", ["the", "cat"]), ("decoder_", ["le", "chat"])):
+        attrs = {"masks": [f"{prefix}mask"]}
+        columns[sample_key(f"{prefix}tokens")] = Column(np.array([words], object), ("token",), attrs=attrs)
+        columns[sample_key(f"{prefix}mask")] = Column(np.ones((1, 2), bool), ("token",), attrs=attrs)
+    assert texts(visit(layer_file(tmp_path / "a.h5", columns)), ".tokens span") == ["le", "chat"]
+
+
 def test_dead_units_and_top_samples(visit, tmp_path):
     words = np.array([["The", " <b>cat", " sat"], ["A", "猫", ""]], object)
-    columns = {Key("mlp", 0, "activation"): np.ones(2), sample_key("tokens"): Column(words, ("token",))}
+    values = np.array([[[1, 3, -1], [0, 0, 0], [0, 1.5, 0]], [[2, 0, 0], [0, -1, 0], [0, 0, 7]]])  # sample, unit, token
+    fields = [
+        np.full((2, 3), 3),
+        values.mean(2),
+        3 * values.var(2),
+        (values > 0).sum(2),
+        values.max(2),
+        values.argmax(2),
+    ]
+    stats = Column(np.stack(fields, 1), attrs={"stats": ["active", "top"], "stats_top": 3})
+    columns = {Key("mlp", 0, "stats"): stats, sample_key("tokens"): Column(words, ("token",))}
     path = layer_file(tmp_path / "a.h5", columns)
-    with h5py.File(path, "r+") as file:
-        stats = file.create_group("runs/0/layers/mlp/stats")
-        stats["active"], stats["top_value"] = [0.5, 0, 0.25], [[3, 2], [0, 0], [7, 1.5]]
-        stats["top_sample"], stats["top_position"] = [[0, 1], [0, 1], [1, 0]], [[1, 0], [0, 0], [2, 1]]
     page = visit(path)
     assert [text.strip() for text in texts(page, "#units td")] == ["mlp", "3", "1", "1"]
     page.select_option("#unit", "2")
     assert (texts(page, "#top mark"), texts(page, "#top b")) == (["猫", " <b>cat"], ["id-1", "id-0"])
     assert texts(page, "#top p")[1] == "The <b>cat sat"
-    assert "7 at position 2" in page.inner_text("#top") and "active 25.0%" in page.inner_text("#unit-about")
+    assert "7 at position 2" in page.inner_text("#top") and "active 33.3%" in page.inner_text("#unit-about")

@@ -104,8 +104,8 @@ function tokenTint(level, signed) {
 }
 
 // A token with no text is the rest of a character, which then shows the colours of all its tokens.
-function tokens(sample, levels, signed) {
-  const words = sample.tokens?.length === levels.length ? sample.tokens : null;
+function tokens(spelt, levels, signed) {
+  const words = spelt?.length === levels.length ? spelt : null;
   const pieces = [];
   levels.forEach((level, at) => {
     if (!(words?.[at] === "" && pieces.length)) pieces.push({ text: words ? words[at].trim() || "␣" : String(at), tints: [] });
@@ -143,7 +143,7 @@ function figure({ map, head }, index, way) {
   const levels = Uint8Array.from(atob(frame?.bytes ?? ""), (character) => character.charCodeAt(0));
   let drawn = element("div", `picture${frames?.signed ? " signed" : ""}${map.onPicture ? "" : " apart"}`);
   if (frame?.shape.length === 1) {
-    drawn = tokens(sample, levels, frames.signed);
+    drawn = tokens(sample[map.words], levels, frames.signed);
   } else {
     if (sample?.picture) drawn.append(photograph(sample));
     if (levels.length && (!frame.flat || levels.includes(NOT_FINITE))) drawn.append(overlay(frame, levels, frames.signed));
