@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent) + os.sep
-_INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 
 
 class HookrunError(Exception):
@@ -50,6 +50,6 @@ def explain(error: BaseException) -> str:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith((_PACKAGE, "<"))
     ]
-    blamed = [frame for frame in frames if not frame.filename.startswith(_INSTALLED)] or frames
+    blamed = [frame for frame in frames if not frame.filename.startswith(INSTALLED)] or frames
     where = f" (at {blamed[-1].filename}:{blamed[-1].lineno})" if blamed else ""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}{where}"

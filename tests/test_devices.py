@@ -7,7 +7,8 @@ from references import assert_close, assert_close_by_norm, pictures, resnet, vit
 from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput
 from hookrun.runner import device, machine
-from hookrun.tensors.batch import Sample, collate
+from hookrun.tensors.batch import Sample
+from hookrun.tensors.inputs import collate
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -368,7 +368,7 @@ def test_an_edit_to_the_models_file_is_seen(hookrun_cli, check):
     Path("trap").write_text("a 30 raise")
     assert hookrun_cli(*JOB).status == 1
     edit("tanh()", "sin().mul(2)")
-    assert "first sample's tensors differ" in hookrun_cli(*JOB).err
+    assert "is no longer what it was" in hookrun_cli(*JOB).err
     edit("sin().mul(2)", "tanh()")
     edit('raise ValueError("trapped")', "return self.head(self.fc(x).tanh())")
     assert "Going on from unfinished work" in hookrun_cli(*JOB).err

@@ -225,12 +225,14 @@ def test_a_value_that_is_not_finite_is_flagged(record):
     assert row(record(net(call_layer)(), x, layers=["layer"]), "layer", "activation").cause == "not_finite"
 
 
-def test_a_model_that_keeps_state_is_flagged(record):
+def test_a_model_that_keeps_state_starts_each_batch_as_it_came(record):
     def flow(m, h):
         m.passes += 1
         return m.layer(h * m.passes)
 
-    assert record(net(flow, passes=int)(), inputs(), layers=["layer"]).rows[0].cause == "random"
+    results = record(net(flow, passes=int)(), inputs(), layers=["layer"], batch_size=2)
+    assert results.rows[0].cause == "stateful"
+    assert_true(results, net(call_layer), inputs())
 
 
 def late(x):

@@ -383,7 +383,7 @@ def test_padding_is_left_out_where_the_data_marks_it_and_flagged_where_not(recor
         ((torch.arange(6) < torch.tensor([6, 2, 4, 3])[:, None]).float(), lambda mask: mask),
     ],
 )
-def test_lengths_and_a_bare_mask_are_flagged_under_reduce(record, marks, real):
+def test_lengths_and_a_bare_mask_are_read_as_padding(record, marks, real):
     class Pooled(nn.Module):
         def forward(self, x, marks):
             return (self.layer(x) * real(marks)[..., None]).sum(1)
@@ -391,7 +391,11 @@ def test_lengths_and_a_bare_mask_are_flagged_under_reduce(record, marks, real):
     model = Pooled()
     model.layer = nn.Linear(4, 3)
     results = record(model, (pictures()[:, 0, :6, :4], marks), layers="layer", hook="forward", reduce="mean")
-    assert results.rows[0].cause == "padding_counted"
+    true = [
+        model.layer(row[:length]).mean(0) for row, length in zip(pictures()[:, 0, :6, :4], (6, 2, 4, 3), strict=True)
+    ]
+    assert results.rows[0].cause == ""
+    assert_close(results["layer"].activation, torch.stack(true))
 
 
 def test_a_ragged_layer_is_reduced_over_its_real_positions(record):

@@ -108,7 +108,7 @@ def test_other_versions_are_the_reason_of_last_resort(made, hookrun_cli):
         ("target: predicted", "target: stranger.py:target"),
         ("hookrun.models.from_timm.build", "stranger.target"),
         ("hookrun.data.auto.open_auto", "stranger.target"),
-        ("  factory: null\nlayers", "  factory: stranger.py:target\nlayers"),
+        ("factory: null", "factory: stranger.py:target"),
         ("kwargs: {}", "kwargs: {checkpoint_path: stranger.py}"),
     ],
 )

@@ -1,7 +1,6 @@
 """Class activation maps. A is a layer's activation and G its gradient, both (sample, channel, position)."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -37,28 +36,31 @@ def has_map_positions(axes: Axes) -> bool:
     return bool(axes.index("height", "token")) and not axes.index("window")
 
 
-def class_activation_map(
-    formula: Formula, activation: SampleTensor, gradient: SampleTensor, mask: Tensor | None
-) -> SampleTensor:
+def class_activation_map(formula: Formula, activation: SampleTensor, gradient: SampleTensor) -> SampleTensor:
     """A CAM is unscaled and at the layer's own resolution: (sample, height, width), or (sample, token)."""
     axes = activation.axes
     a, g = widened(activation.tensor), widened(gradient.tensor)
     if axes.names[0] == "fold":
-        inner = replace(axes, names=axes.names[1:])
-        flat = class_activation_map(
-            formula, SampleTensor(a.flatten(0, 1), inner), SampleTensor(g.flatten(0, 1), inner), None
+        inner = axes.keeping(range(1, len(axes.names)))
+        folded = class_activation_map(
+            formula, SampleTensor(a.flatten(0, 1), inner), SampleTensor(g.flatten(0, 1), inner)
         )
-        return SampleTensor.plain(torch.unflatten(flat.tensor, 0, a.shape[:2]), "fold", *flat.axes.names)
+        return SampleTensor.plain(torch.unflatten(folded.tensor, 0, a.shape[:2]), "fold", *folded.axes.names)
     dims = axes.index("height", "width", "token")
     shape = [a.shape[dim] - axes.prefix for dim in dims]
     a, g = (t.movedim(dims, list(range(-len(dims), 0))).reshape(len(t), -1, _count(t, dims)) for t in (a, g))
     a, g = a[..., axes.prefix :], g[..., axes.prefix :]
-    real = torch.ones_like(a[:, :1])
-    if mask is not None and axes.masked:
-        real = mask[:, None, axes.prefix :]
-    elif activation.sizes is not None:
-        real = torch.arange(a.shape[2], device=a.device) < activation.sizes[:, dims[0] - 1, None, None].to(a.device)
-    return on_grid(formula(a, g, real), axes.grid or tuple(shape))
+    real = activation.real_along(dims[0]) if len(dims) == 1 else None
+    flat = formula(a, g, torch.ones_like(a[:, :1]) if real is None else real[:, None, axes.prefix :])
+    return (
+        on_grid(flat, axes.grid or tuple(shape)) if axes.grid or len(dims) > 1 else on_tokens(flat, activation, dims[0])
+    )
+
+
+def on_tokens(flat: Tensor, source: SampleTensor, dim: int) -> SampleTensor:
+    """A map along one axis of `source`, with that axis's padding."""
+    axes = Axes(("token",), True, follows=source.axes.keeping([dim - 1]).follows)
+    return SampleTensor(flat, axes, masks={1: source.masks[dim]} if dim in source.masks else {})
 
 
 def on_grid(flat: Tensor, shape: tuple[int, ...]) -> SampleTensor:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from hookrun.attribution.cams import on_grid
-from hookrun.tensors.axes import SampleTensor, last_real
+from hookrun.attribution.cams import on_grid, on_tokens
+from hookrun.tensors.axes import SampleTensor, first_real, last_real
 
 
 def rollout(start: Tensor, maps: Sequence[Tensor]) -> Tensor:
@@ -25,12 +25,13 @@ def attention_relevance(start: Tensor, maps: Sequence[Tensor], gradients: Sequen
 
 
 def attention_map(
-    flow: Callable[[Tensor, Sequence[Tensor]], Tensor], maps: Sequence[SampleTensor], mask: Tensor | None, last: bool
+    flow: Callable[[Tensor, Sequence[Tensor]], Tensor], maps: Sequence[SampleTensor], last: bool
 ) -> SampleTensor:
     """The row of the class token, or with `last` that of the last real token. Only that row is ever computed."""
     axes, first = maps[0].axes, maps[0].tensor
     tokens = torch.eye(first.shape[-1], dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
     tokens = tokens.expand(len(first), -1, -1)
-    start = (last_real(tokens, 1, mask) if last else tokens[:, 0])[:, None]
+    real = maps[0].real_along(first.ndim - 1)
+    start = (last_real(tokens, 1, real) if last else first_real(tokens, 1, real))[:, None]
     row = flow(start, [rows.tensor for rows in maps])
-    return on_grid(row[:, 0, axes.prefix :], axes.grid) if axes.grid else on_grid(row[:, 0], first.shape[-1:])
+    return on_grid(row[:, 0, axes.prefix :], axes.grid) if axes.grid else on_tokens(row[:, 0], maps[0], first.ndim - 1)

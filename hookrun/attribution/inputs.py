@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookrun.tensors.axes import Axes
+from hookrun.tensors.axes import Axes, SampleTensor
 from hookrun.tensors.batch import Batch
 from hookrun.tensors.seeding import seeded
 
@@ -81,17 +81,16 @@ def _integrate(function: ModelFunction, start: Tensor, steps: int) -> Tensor:
 def smoothgrad(function: ModelFunction, samples: int = 50, noise: float = 0.15) -> Tensor:
     """The mean gradient over noisy copies (Smilkov et al., 2017). `noise` is a fraction of each input's range."""
     point, total = function.point, torch.zeros_like(function.point)
-    rows = [
-        row[: len(s.mask)] if s.padding and s.mask is not None else row
-        for s, row in zip(function.batch.samples, point, strict=True)
-    ]
+    real = SampleTensor(point, function.axes).masked_by(function.batch.masks).real()
+    flags = torch.ones_like(point, dtype=torch.bool) if real is None else real.expand_as(point)
+    rows = [row[where] for row, where in zip(point, flags, strict=True)]
     generators = sample_generators(function, "smoothgrad")
     for part in parts(function, samples):
         noisy = point.repeat(part.stop - part.start, *[1] * point.ndim)
         for copy in noisy:
             for index, (row, generator) in enumerate(zip(rows, generators, strict=True)):
                 draw = torch.randn(row.shape, generator=generator).to(row)
-                copy[index, : len(row)] += noise * (row.max() - row.min()) * draw
+                copy[index][flags[index]] += noise * (row.max() - row.min()) * draw
         total += at_copies(function, function.gradient, noisy).sum(0)
     return total / samples
 

@@ -19,7 +19,7 @@ class MethodInputs:
 
     values: Sequence[SampleTensor]  # what it reads: one tensor, or the attention of every layer
     gradients: Sequence[SampleTensor]
-    mask: Tensor | None
+    masks: Mapping[str, Tensor]  # the batch's
     reads_last_token: bool  # the model predicts from its last token, and not from a class token
     function: Callable[[], inputs.ModelFunction]
     layer: nn.Module | None
@@ -37,12 +37,12 @@ class MethodInputs:
     def _like(self, axes: Axes, source: Tensor, tensor: Tensor) -> SampleTensor:
         """`tensor` with the axes of `source`, or with those that are left once its channels are summed."""
         if tensor.ndim == source.ndim == len(axes.names) + 1:
-            return SampleTensor(tensor, axes).without_padding(self.mask)
+            axes = axes if tensor.shape == source.shape else replace(axes, grid=None, prefix=0)
+            return SampleTensor(tensor, axes).masked_by(self.masks).without_padding()
         channels = axes.index("channel", "feature")
         if len(channels) == 1 and source.select(channels[0], 0).shape == tensor.shape:
-            summed = SampleTensor(tensor.unsqueeze(channels[0]), axes).without_padding(self.mask)
-            names = axes.names[: channels[0] - 1] + axes.names[channels[0] :]
-            return SampleTensor(summed.tensor.squeeze(channels[0]), replace(axes, names=names, masked=()))
+            kept = axes.keeping([axis for axis in range(len(axes.names)) if axis + 1 != channels[0]])
+            return SampleTensor(tensor, kept).masked_by(self.masks).without_padding()
         return SampleTensor(tensor, Axes(("",) * (tensor.ndim - 1)))
 
 
@@ -69,7 +69,7 @@ class Method:
 
 def _cam(formula: cams.Formula) -> Method:
     def make(given: MethodInputs) -> SampleTensor:
-        return cams.class_activation_map(formula, given.values[0], given.gradients[0], given.mask)
+        return cams.class_activation_map(formula, given.values[0], given.gradients[0])
 
     return Method(formula.__name__, "layer", make, needs_positions=True)
 
@@ -100,12 +100,12 @@ def _integrated_gradients(given: MethodInputs) -> SampleTensor:
 
 
 def _rollout(given: MethodInputs) -> SampleTensor:
-    return flows.attention_map(flows.rollout, given.values, given.mask, given.reads_last_token)
+    return flows.attention_map(flows.rollout, given.values, given.reads_last_token)
 
 
 def _attention_relevance(given: MethodInputs) -> SampleTensor:
     flow = partial(flows.attention_relevance, gradients=[rows.tensor for rows in given.gradients])
-    return flows.attention_map(flow, given.values, given.mask, given.reads_last_token)
+    return flows.attention_map(flow, given.values, given.reads_last_token)
 
 
 METHODS = {

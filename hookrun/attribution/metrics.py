@@ -37,11 +37,8 @@ def curve_area(metric: str, function: ModelFunction, axes: Axes, relevance: Tens
         mode = "bilinear" if len(size) == 2 else "linear"
         relevance = functional.interpolate(relevance[:, None], size, mode=mode, align_corners=False)[:, 0]
     flat = relevance.flatten(1)
-    real = (
-        function.batch.mask
-        if axes.masked and function.batch.mask is not None
-        else torch.ones_like(flat, dtype=torch.bool)
-    )
+    real = SampleTensor(point, axes).masked_by(function.batch.masks).masks.get(dims[0]) if len(dims) == 1 else None
+    real = torch.ones_like(flat, dtype=torch.bool) if real is None else real
     ranks = flat.masked_fill(~real, -torch.inf).argsort(dim=1, descending=True, stable=True).argsort(1)
     # The step at which each position changes, in whole numbers, so that rounding cannot move one.
     turns = ranks * _STEPS // real.sum(1, keepdim=True)

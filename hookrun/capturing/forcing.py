@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from hookrun.capturing import torch_private
 from hookrun.capturing.forward import Function, OperationTap
 from hookrun.capturing.frames import model_line
+from hookrun.capturing.values import storage_of
 from hookrun.tensors import trees
 
 DETACHES = ("detach", "detach_", "data")
 ESCAPES = ("numpy", "__array__", "tolist", "item", "__float__")
+READS = (*ESCAPES, "__bool__", "__int__", "__index__", "__contains__", "equal", "allclose", "is_nonzero")
 COPIES = ("tensor", "new_tensor")
 _AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 
@@ -40,7 +42,7 @@ class ForceGradients(OperationTap):
         super().__init__()
         self.cuts: dict[Any, Cut] = {}  # by the graph node that bridges the cut, or that the values left from
         self.nudged_line = nudged_line  # the values that escape here are changed, to see if they matter
-        self._state = {_storage(tensor) for tensor in chain(model.parameters(), model.buffers())}
+        self._state = {storage_of(tensor) for tensor in chain(model.parameters(), model.buffers())}
         self._graph_off_line: str | None = None
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,7 +87,7 @@ class ForceGradients(OperationTap):
 
     def _writes_state(self, name: str, args: tuple[Any, ...]) -> bool:
         """A running statistic must not join the graph, which would then outlive the batch."""
-        return _in_place(name) and isinstance(args[0], Tensor) and _storage(args[0]) in self._state
+        return _in_place(name) and isinstance(args[0], Tensor) and storage_of(args[0]) in self._state
 
     def crossings(self, total: Tensor, escapes: set[Cut]) -> dict[int, Cut]:
         """By the `id` of each leaf: a cut on one of its ways to `total`, or one of `escapes` that it flows into."""
@@ -106,7 +108,3 @@ class ForceGradients(OperationTap):
 
 def _in_place(name: str) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

@@ -11,13 +11,26 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hookrun.capturing import torch_private
-from hookrun.capturing.layers import Layers
+from hookrun.capturing.layers import Layers, Weights
 from hookrun.capturing.restore import patched
 from hookrun.common.records import Key
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Batch
 
 Function = Callable[..., Any]
+# What a tap on operations is also shown, though it reads no value.
+METADATA = (
+    "dim",
+    "ndim",
+    "shape",
+    "size",
+    "dtype",
+    "device",
+    "requires_grad",
+    "is_nested",
+    "layout",
+    torch_private.VERSION,
+)
 CallName = tuple[str, int]  # a layer, and which of its calls in a pass
 
 
@@ -63,6 +76,9 @@ class Tap:
         """Returns the output that the model goes on with."""
         return output
 
+    def finished(self, output: Any) -> None:
+        """Sees the model's output, unless the pass was stopped."""
+
 
 class OperationTap(Tap, TorchFunctionMode):
     """A tap that sees each call to torch, before the taps ahead of it do, and also inside `nn.MultiheadAttention`."""
@@ -103,6 +119,8 @@ def forward(model: Layers, batch: Batch, taps: Sequence[Tap] = ()) -> ForwardRes
         calls.attach(stack)
         try:
             output = model.entry(*batch.args, **batch.kwargs)
+            for tap in taps:
+                tap.finished(output)
         except StopPass:
             output = None
     if len(batch) == 1:
@@ -132,7 +150,9 @@ class Calls:
         for layer in self._taps_at:
             self._attach_to(layer, stack)
         if borrowed := {layer: name for layer, name in self.borrowed.items() if layer in self._taps_at}:
-            stack.enter_context(_BorrowedCalls(self, borrowed))
+            weights = Weights(self.model, borrowed)
+            stack.enter_context(weights.watched())
+            stack.enter_context(_BorrowedCalls(self, borrowed, weights))
 
     def enter(self, layer: str, route: str, given: Arguments) -> Arguments:
         call = Call(layer, self._counts[layer], route)
@@ -187,16 +207,13 @@ class Calls:
 class _BorrowedCalls(OperationTap):
     """Takes a function that does a layer's operation with the layer's weights for a call to that layer."""
 
-    def __init__(self, calls: Calls, borrowed: Mapping[str, str]) -> None:
+    def __init__(self, calls: Calls, borrowed: Mapping[str, str], weights: Weights) -> None:
         super().__init__()
-        self._calls, self._functions = calls, set(borrowed.values())
-        self._lenders = {
-            (id(weight), name): layer for layer, name in borrowed.items() for weight in calls.model[layer].parameters()
-        }
+        self._calls, self._borrowed, self._weights, self._functions = calls, borrowed, weights, {*borrowed.values()}
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = trees.tensors((args, kwargs)) if name in self._functions else []
-        layer = next(filter(None, (self._lenders.get((id(tensor), name)) for tensor in given)), None)
+        layer = next((layer for layer in self._weights.owners(given) if self._borrowed[layer] == name), None)
         if layer is None or any(call.layer == layer for call in self._calls.open):
             return function(*args, **kwargs)
         (taken,), _ = self._calls.enter(layer, "function", Arguments((given[0],), {}))

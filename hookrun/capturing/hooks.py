@@ -66,7 +66,7 @@ def find_hooks(model: nn.Module, example_input: Any = None, **keywords: Any) -> 
     device = next(model.parameters(), torch.empty(0)).device
     with undoing_writes(model), preserved(model), seeded(0, device), warnings.catch_warnings(action="ignore"):
         with torch.enable_grad():
-            forward(layers, Batch([], args, kwargs | keywords, None, None), [Repairs(), made])
+            forward(layers, Batch([], args, kwargs | keywords), [Repairs(), made])
         added = [entry.hook for entry in installed_hooks(layers) if entry.hook not in found]
     return found + added + made.added
 

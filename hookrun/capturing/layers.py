@@ -1,11 +1,14 @@
 """From the patterns that a user typed to a model's modules."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterable
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from hookrun.capturing.torch_private import COMPILED_PART
 from hookrun.common.messages import did_you_mean
@@ -81,3 +84,44 @@ class Layers:
             hint = did_you_mean(wanted, known) or f" Its types are {', '.join(known)}."
             raise BadInput(f"The model has no layer of type {wanted!r}.{hint}")
         return found
+
+
+class Weights:
+    """Tells whose weight a tensor is, also where weight norm or another parametrisation makes it anew for each use."""
+
+    def __init__(self, model: Layers, layers: Iterable[str]) -> None:
+        self._modules = {layer: model[layer] for layer in layers}
+        self._owners: dict[int, tuple[Tensor, list[str]]] = {}
+        self.is_being_made = False
+        for layer, module in self._modules.items():
+            for tensor in (*module.parameters(), vars(module).get("weight")):
+                self._add(layer, tensor)
+
+    def owners(self, tensors: Iterable[Tensor]) -> list[str]:
+        found = (self._owners[id(tensor)][1] for tensor in tensors if id(tensor) in self._owners)
+        return list(dict.fromkeys(chain.from_iterable(found)))
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer, module in self._modules.items():
+                for maker in parametrisations(module):
+                    stack.enter_context(maker.register_forward_pre_hook(self._begin))
+                    stack.enter_context(maker.register_forward_hook(partial(self._end, layer)))
+            yield
+
+    def _begin(self, *_: Any) -> None:
+        self.is_being_made = True
+
+    def _end(self, layer: str, _: nn.Module, __: Any, weight: Any) -> None:
+        self.is_being_made = False
+        self._add(layer, weight)
+
+    def _add(self, layer: str, tensor: Any) -> None:
+        if isinstance(tensor, Tensor):
+            self._owners.setdefault(id(tensor), (tensor, []))[1].append(layer)
+
+
+def parametrisations(module: nn.Module) -> list[nn.Module]:
+    """The children that compute the module's weights, and are no steps of its work."""
+    return list(module.get_submodule("parametrizations").children()) if is_parametrized(module) else []

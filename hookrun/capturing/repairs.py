@@ -44,6 +44,8 @@ class Repairs(Tap):
     # How single layers are tapped.
     borrowed: Mapping[str, str] = field(default_factory=dict)  # a layer, and the function that is given its weights
     pure: frozenset[str] = frozenset()  # layers seen to leave their inputs alone
+    sharing: frozenset[str] = frozenset()  # layers whose output shares its memory with a tensor that others hold
+    several: frozenset[str] = frozenset()  # layers with several outputs, one of which may be made from another
     aliased: frozenset[str] = frozenset()  # layers whose output the model relies on not being a copy
     unprobed: Mapping[str, Finding] = field(default_factory=dict)  # layers whose gradient cannot be had, and why
     once_nested: frozenset[Key] = frozenset()  # dense now that the fast path is off, and to be masked

@@ -1,20 +1,26 @@
 """Changes to a model, and to torch, that undo themselves."""
 
+import inspect
+import pickle
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from operator import is_
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookrun.capturing.torch_private import set_buffer
+from hookrun.capturing.torch_private import hook_tables, set_buffer, version
 from hookrun.common.messages import log
 
-_CONTAINERS = (dict, list, set, deque)
+_CONTAINERS = (OrderedDict, dict, list, set, deque)
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_ATOMS = (bool, int, float, str, type(None))
+_DEPTH, _MOST_MEMBERS = 3, 1000  # how far into an attribute, and into how large a container, state is looked for
 _BACKUP_BYTES = 512 << 20  # of parameters, the smallest first; the rest are only spot-checked
 
 
@@ -33,22 +39,98 @@ def patched(owner: object, name: str, value: Any) -> Iterator[None]:
             attributes[name] = before
 
 
+class Contents:
+    """What some containers, objects, tensors, arrays and generators hold now. Only what changes is written to."""
+
+    def __init__(self, values: Iterable[object], depth: int, passed_over: Iterable[object] = ()) -> None:
+        self._seen = {*map(id, passed_over)}
+        self._empty: list[Any] = []
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._tensors: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._generators: list[tuple[Any, Any]] = []
+        for value in values:
+            self._add(value, depth)
+
+    def _add(self, value: Any, depth: int) -> None:
+        if type(value) in _ATOMS or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        members: Iterable[object] = ()
+        if isinstance(value, _CONTAINERS):
+            members = _members(value)
+            self._containers.append((value, members)) if members else self._empty.append(value)
+            members = members if len(members) <= 2 * _MOST_MEMBERS else ()
+        elif isinstance(value, Tensor):
+            if _is_plain(value) and not isinstance(value, nn.Parameter):
+                self._tensors.append((value, value.detach().clone(), _stamp(value)))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and not isinstance(value, np.memmap):
+                self._arrays.append((value, value.copy()))
+        elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+            self._generators.append((value, _generator_state(value)))
+        elif isinstance(value, tuple):
+            members = value[:_MOST_MEMBERS]
+        elif not callable(value) and not isinstance(value, ModuleType | nn.Module) and depth:
+            self._add(getattr(value, "__dict__", None), depth - 1)
+        for member in members if depth else ():
+            self._add(member, depth - 1)
+
+    def restore(self, thorough: bool = True) -> bool:
+        """Returns whether anything had changed. Unless `thorough`, a tensor's own count of writes is trusted."""
+        stale: list[tuple[Any, list[Any]]] = [(container, []) for container in filter(None, self._empty)]
+        stale += [(each, held) for each, held in self._containers if not _are_same(_members(each), held)]
+        for container, held in stale:
+            _refill(container, held)
+        changed = bool(stale)
+        for number, (tensor, values, stamp) in enumerate(self._tensors):
+            if (thorough or _stamp(tensor) != stamp) and not _is_same(tensor, values):
+                tensor.data, changed = tensor.data.resize_as_(values).copy_(values), True
+                self._tensors[number] = tensor, values, _stamp(tensor)
+        for array, saved in self._arrays if thorough else ():
+            if array.tobytes() != saved.tobytes():
+                array[...], changed = saved, True
+        return self.restore_generators() or changed
+
+    def generator_states(self) -> list[bytes]:
+        return [pickle.dumps(_generator_state(generator)) for generator, _ in self._generators]
+
+    def restore_generators(self) -> bool:
+        """Returns whether any had been drawn from."""
+        before = self.generator_states()
+        for generator, state in self._generators:
+            if isinstance(generator, torch.Generator):
+                generator.set_state(torch.from_numpy(state))
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            else:
+                generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)
+        return before != self.generator_states()
+
+
+class ModelState(Contents):
+    """The attributes and buffers of a model's modules, and their hooks if `with_hooks`."""
+
+    def __init__(self, model: nn.Module, with_hooks: bool = False) -> None:
+        modules = _ready_modules(model)
+        hooks = () if with_hooks else (table for module in modules for table in hook_tables(module).values())
+        buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
+        super().__init__([*map(vars, modules), *buffers], _DEPTH + 1, hooks)
+
+
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Put back the model's attributes, hooks, mode and buffers, and its parameters' place, type and gradients."""
-    modules = [module for module in model.modules() if not any(map(nn.parameter.is_lazy, module.parameters(False)))]
+    modules, state = _ready_modules(model), ModelState(model, with_hooks=True)
     modes = [(module, module.training) for module in modules]
-    held = [value for module in modules for value in vars(module).values()]
     parameters = [(p, p.data, p.requires_grad, p.grad) for module in modules for p in module.parameters(False)]
     buffers = [(module, *named) for module in modules for named in module.named_buffers("", False, False)]
-    undos = _undos([*map(vars, modules), *held, *_within(held), *(buffer for *_, buffer in buffers)])
     for parameter, *_ in parameters:
         parameter.grad = None  # `Module.to` would convert it in place
     try:
         yield
     finally:
-        for undo in undos:
-            undo()
+        state.restore()
         for module, training in modes:
             if module.training != training:
                 module.training = training
@@ -62,52 +144,62 @@ def preserved(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def contents_kept(values: Iterable[object]) -> Iterator[None]:
     """Put back what those of `values` that are containers hold, and the containers in them."""
-    containers = [value for value in values if isinstance(value, _CONTAINERS)]
-    undos = _undos([*containers, *_within(containers)])
+    contents = Contents((value for value in values if isinstance(value, _CONTAINERS)), 1)
     try:
         yield
     finally:
-        for undo in undos:
-            undo()
+        contents.restore(thorough=False)
 
 
-def _within(values: Iterable[object]) -> Iterator[object]:
-    """The containers in containers, as in `features[name].append(output)`."""
-    for value in values:
-        if isinstance(value, dict | list) and 0 < len(value) <= 1000:
-            yield from (x for x in (value.values() if isinstance(value, dict) else value) if isinstance(x, _CONTAINERS))
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Set the mode, for use within `preserved`. A `train` that takes no mode is something else, and is never called."""
+    own = {type(module).train for module in model.modules()} - {nn.Module.train}
+    with ExitStack() as stack:
+        if not all(list(inspect.signature(train).parameters)[1:2] == ["mode"] for train in own):
+            for module in model.modules():
+                module.training = training
+        elif any(module.training != training for module in model.modules()):
+            if own:  # which may merge an adapter into the weights
+                stack.enter_context(undoing_writes(model))
+            model.train(training)
+        yield
 
 
-def _undos(values: Iterable[object]) -> list[Callable[[], object]]:
-    return [undo for undo in map(_undo_for, values) if undo]
+def _ready_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if not any(map(nn.parameter.is_lazy, module.parameters(False)))]
 
 
-def _undo_for(value: object) -> Callable[[], object] | None:
-    """What takes a mutable attribute back to how it is now."""
-    if isinstance(value, _CONTAINERS):
-        return partial(_refill, value, value.copy())
-    if isinstance(value, Tensor) and _is_plain(value):
-        return partial(_rewrite, value, value.detach().clone())
-    if isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
-        return partial(np.copyto, value, value.copy())
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if type(value) is random.Random:
-        return partial(value.setstate, value.getstate())
-    return None
+def _members(container: Any) -> list[Any]:
+    """A dict's keys and then its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
-def _refill(container: Any, content: Any) -> None:
-    if container or content:
-        container.clear()
-        container.extend(content) if isinstance(container, list | deque) else container.update(content)
+def _are_same(ours: list[Any], theirs: list[Any]) -> bool:
+    return len(ours) == len(theirs) and all(map(is_, ours, theirs))
 
 
-def _rewrite(tensor: Tensor, values: Tensor) -> None:
-    if not _is_same(tensor, values):
-        tensor.data = tensor.data.resize_as_(values).copy_(values)
+def _refill(container: Any, members: list[Any]) -> None:
+    """Through the built-in type's own methods, since a subclass may refuse to be written to."""
+    kind: Any = next(kind for kind in _CONTAINERS if isinstance(container, kind))
+    kind.clear(container)
+    if isinstance(container, dict):
+        for key, value in zip(members, members[len(members) // 2 :], strict=False):
+            kind.__setitem__(container, key, value)
+    else:
+        (kind.update if kind is set else kind.extend)(container, members)
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    return version(tensor), tensor.data_ptr() if type(tensor) is Tensor else 0
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -118,11 +210,13 @@ def _is_plain(tensor: Tensor) -> bool:
 def _is_same(tensor: Tensor, values: Tensor) -> bool:
     if (tensor.shape, tensor.dtype, tensor.device) != (values.shape, values.dtype, values.device):
         return False
+    if tensor.is_quantized:
+        return torch.equal(tensor, values)
     return torch.equal(tensor, values) or bool(((tensor == values) | (tensor.isnan() & values.isnan())).all())
 
 
 @contextmanager
-def undoing_writes(model: nn.Module) -> Iterator[Callable[[], None]]:
+def undoing_writes(model: nn.Module) -> Iterator[Callable[[], bool]]:
     """Takes back what `forward` writes into parameters, as a codebook's running mean or a first-batch scale does.
 
     That happens at the end, and whenever the function yielded is called. It stands apart from `preserved`, so that
@@ -135,15 +229,15 @@ def undoing_writes(model: nn.Module) -> Iterator[Callable[[], None]]:
         watched = data if room >= 0 else data[tuple(slice(None, None, size // 64 + 1) for size in data.shape)]
         kept.append((name, watched, watched.clone(), room >= 0))
 
-    def undo() -> None:
-        for name, watched, values, is_whole in kept:
-            if _is_same(watched, values):
-                continue
+    def undo() -> bool:
+        changed = [entry for entry in kept if not _is_same(entry[1], entry[2])]
+        for name, watched, values, is_whole in changed:
             if is_whole:
                 watched.copy_(values)
             else:
                 values.copy_(watched)
                 log.warning("The model's forward writes to %s, which is too large to copy, and stays changed.", name)
+        return bool(changed)
 
     try:
         yield undo

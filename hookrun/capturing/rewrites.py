@@ -3,6 +3,7 @@
 Nothing in the model is changed: a tap answers its calls from prepared copies of the weights.
 """
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hookrun.capturing.forward import Function, OperationTap, named_arguments
-from hookrun.capturing.torch_private import VERSION, pack_convolution, pack_linear, packed_convolution, packed_linear
+from hookrun.capturing.forward import METADATA, Function, OperationTap, named_arguments
+from hookrun.capturing.torch_private import is_view, pack_convolution, pack_linear, packed_convolution, packed_linear
 from hookrun.tensors import trees
 
 _PARAMETERS = {
@@ -20,7 +21,6 @@ _PARAMETERS = {
     "batch_norm": "input running_mean running_var weight bias training momentum eps",
 }
 _ACTIVATIONS = {"relu": "relu", "relu_": "relu", "gelu": "gelu", "silu": "swish"}  # to oneDNN's names
-_METADATA = ("dim", "ndim", "shape", "size", "dtype", "device", "requires_grad", "is_nested", "layout", VERSION)
 
 
 class Diverged(Exception):
@@ -102,7 +102,7 @@ class _Planner(OperationTap):
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
-        if name in _METADATA:
+        if name in METADATA:
             return result
         call = named_arguments(_PARAMETERS.get(name, "input"), args, kwargs)
         for tensor in trees.tensors((args, kwargs)):
@@ -140,21 +140,30 @@ def _is_constant(part: Tensor | None) -> bool:
 def _can_follow(layer: _Layer, name: str, call: dict[str, Any]) -> bool:
     if name == "batch_norm":
         fixed = not call.get("training") and _is_constant(call.get("weight")) and _is_constant(call.get("bias"))
+        fixed &= not any(is_view(call[name]) for name in ("running_mean", "running_var") if call[name] is not None)
         return fixed and layer.weight.ndim == 4 and not layer.followers
     return name in _ACTIVATIONS and all(earlier == "batch_norm" for earlier, _ in layer.followers)
 
 
+class _Ahead(NamedTuple):
+    result: Tensor | None  # which already holds the operations to come; None once the first of them has been called
+    followers: list[tuple[str, dict[str, Any]]]
+    watch: Any  # a weak reference to the stand-in
+
+
 class _Rewriter(OperationTap):
+    """Hands the model a stand-in for each result that it skips, and gives up at any use but the planned one."""
+
     def __init__(self, rewrites: Rewrites, half: bool, as_planned: bool) -> None:
         super().__init__()
         self._rewrites, self._half, self._as_planned = rewrites, half, as_planned
-        self._ahead: dict[int, tuple[Tensor, list[str]]] = {}  # results that already hold the operations to come
+        self._ahead: dict[int, _Ahead] = {}  # by the id of each stand-in that the model still holds
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._ahead and name not in _METADATA:
+        if self._ahead and name not in METADATA:
             for tensor in trees.tensors((args, kwargs)):
                 if id(tensor) in self._ahead:
-                    return self._pass_on(tensor, name)
+                    return self._pass_on(tensor, name, named_arguments(_PARAMETERS.get(name, "input"), args, kwargs))
         if name == "conv2d" or name == "linear":
             call = named_arguments(_PARAMETERS[name], args, kwargs)
             layer = self._rewrites.layers.get(id(call["weight"]))
@@ -162,13 +171,34 @@ class _Rewriter(OperationTap):
                 return self._compute(layer, call)
         return function(*args, **kwargs)
 
-    def _pass_on(self, tensor: Tensor, name: str) -> Tensor:
-        done = self._ahead[id(tensor)][1]
-        if done.pop(0) != name:
+    def finished(self, output: Any) -> None:
+        if any(id(tensor) in self._ahead for tensor in trees.tensors(output)):
             raise Diverged
-        if not done:
-            del self._ahead[id(tensor)]
-        return tensor
+
+    def _stand_in(self, result: Tensor, followers: list[tuple[str, dict[str, Any]]]) -> Tensor:
+        if not followers:
+            return result
+        stand_in: Tensor = result.detach()
+        ahead = self._ahead
+        key = id(stand_in)
+        ahead[key] = _Ahead(result, followers, weakref.ref(stand_in, lambda _: ahead.pop(key, None)))
+        return stand_in
+
+    def _pass_on(self, stand_in: Tensor, name: str, call: dict[str, Any]) -> Any:
+        result, followers, watch = self._ahead[id(stand_in)]
+        expected, planned = followers[0]
+        if (
+            result is None
+            or name != expected
+            or call.pop("input", None) is not stand_in
+            or not _is_alike(call, planned)
+        ):
+            raise Diverged
+        if name.endswith("_") or call.get("inplace"):  # the stand-in shares the result's memory, and is now right
+            del self._ahead[id(stand_in)]
+            return stand_in
+        self._ahead[id(stand_in)] = _Ahead(None, [(expected, planned)], watch)
+        return self._stand_in(result, followers[1:])
 
     def _compute(self, layer: _Layer, call: dict[str, Any]) -> Tensor:
         given: Tensor = call["input"]
@@ -190,9 +220,7 @@ class _Rewriter(OperationTap):
             result = self._convolve(layer, call, folded, fused if onednn else None)
         else:
             result = _linear(layer, given, fused, graph) if onednn else functional.linear(**call)
-        if followers:
-            self._ahead[id(result)] = result, [name for name, _ in followers]
-        return result
+        return self._stand_in(result, followers)
 
     def _convolve(self, layer: _Layer, call: dict[str, Any], folded: bool, fused: tuple[Any, ...] | None) -> Tensor:
         weight, bias = layer.effective(folded)
@@ -211,6 +239,11 @@ class _Rewriter(OperationTap):
         packed = layer.cached(("packed", folded), pack_convolution, weight, geometry, size)
         result: Tensor = packed_convolution(given, packed, bias, geometry, fused)
         return result
+
+
+def _is_alike(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    pairs = ((value, theirs[name]) for name, value in ours.items())
+    return ours.keys() == theirs.keys() and all(a is b or (not isinstance(a, Tensor) and a == b) for a, b in pairs)
 
 
 def _pair(value: Any) -> list[int]:

@@ -8,10 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from hookrun.capturing.attention import AttentionMap, AttentionTap
-from hookrun.capturing.forward import Call, CallName, Calls, StopPass, Tap, named_arguments
+from hookrun.capturing.forward import (
+    METADATA,
+    Call,
+    CallName,
+    Calls,
+    Function,
+    OperationTap,
+    StopPass,
+    Tap,
+    named_arguments,
+)
+from hookrun.capturing.frames import model_place
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.torch_private import version
-from hookrun.capturing.values import Unwrapped, Value, unwrap, zero_like
+from hookrun.capturing.values import Unwrapped, Value, storage_of, unwrap, zero_like
 from hookrun.common.records import Key, gradient_key
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments
@@ -25,6 +36,7 @@ class Probe(NamedTuple):
 
     zero: Tensor
     to_value: Callable[[Tensor], Value]
+    edge: Any = None  # where the whole gradient arrives, if some may come by way of the layer's other outputs
 
 
 class _StandIn(NamedTuple):
@@ -33,6 +45,29 @@ class _StandIn(NamedTuple):
     given: Tensor
     copy: Tensor
     version: int
+
+
+class _StaleReads(OperationTap):
+    """Notices where the model writes to a probed copy and reads the original, or the other way round."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers: set[str] = set()
+        self._twins: dict[int, list[tuple[str, Tensor, int]]] = {}  # by storage: the other tensor, and its version
+
+    def pair(self, layer: str, original: Tensor, copy: Tensor) -> None:
+        for one, other in ((original, copy), (copy, original)):
+            self._twins.setdefault(storage_of(one), []).append((layer, other, version(other)))
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._twins and name not in METADATA and name not in ("untyped_storage", "is_inference"):
+            self.finished((args, kwargs))
+        return function(*args, **kwargs)
+
+    def finished(self, output: Any) -> None:
+        for tensor in trees.tensors(output) if self._twins else ():
+            twins = self._twins.get(storage_of(tensor), ())
+            self.layers.update(layer for layer, twin, before in twins if version(twin) != before)
 
 
 class Recorder(Tap):
@@ -57,6 +92,13 @@ class Recorder(Tap):
         self._side_outputs: dict[Call, Any] = {}
         self._maps: dict[Call, list[AttentionMap]] = {}
         self._encoder_mask: Tensor | None = None
+        self._stale = _StaleReads()
+        self._thawed: dict[Call, list[Tensor]] = {}
+
+    @property
+    def aliased(self) -> set[str]:
+        """The layers at which handing on a copy changed the pass, which must be run again with `Repairs.aliased`."""
+        return self._stale.layers
 
     def gradients(
         self, total: Tensor, keys: Collection[Key] | None = None, keep_graph: bool = False
@@ -65,8 +107,8 @@ class Recorder(Tap):
         probes = {key: probe for key, probe in self.probes.items() if keys is None or key in keys}
         if not probes or not total.requires_grad:
             return {}
-        zeros = [probe.zero for probe in probes.values()]
-        found = torch.autograd.grad(total, zeros, allow_unused=True, retain_graph=keep_graph)
+        places = [probe.zero if probe.edge is None else probe.edge for probe in probes.values()]
+        found = torch.autograd.grad(total, places, allow_unused=True, retain_graph=keep_graph)
         pairs = zip(probes.items(), found, strict=True)
         return {key: probe.to_value(gradient) for (key, probe), gradient in pairs if gradient is not None}
 
@@ -79,9 +121,13 @@ class Recorder(Tap):
                     stack.callback(module.register_forward_pre_hook(self._note_mask, with_kwargs=True).remove)
             if any(_ATTENTION.intersection(kinds) for kinds in self._wanted.values()):
                 stack.enter_context(AttentionTap(self._attention_wanted, self._add_map, self._addend))
+            if any("gradient" in self._wanted.get(layer, ()) for layer in self._repairs.sharing):
+                stack.enter_context(self._stale)
             try:
                 yield
             finally:
+                for call in [*self._thawed]:
+                    self._freeze(call)
                 del self._calls  # or the cycle would keep the batch's tensors until the garbage collector runs
 
     def enter(self, call: Call, given: Arguments) -> Arguments:
@@ -89,6 +135,11 @@ class Recorder(Tap):
         probed, aliased = self._wants_probe(layer, "input_gradient"), layer in self._repairs.aliased
         # A layer that works in place gets a copy, since autograd may have saved what its probe would overwrite.
         copied = self._wants_probe(layer, "gradient") and layer not in self._repairs.pure and not aliased
+        # The way from one output to another shows only in a graph of the layer's own steps.
+        whole = self._wants_probe(layer, "gradient") and layer in self._repairs.several and not aliased
+        if whole:
+            frozen = (p for p in self._calls.model[layer].parameters() if p.is_floating_point() and not p.requires_grad)
+            self._thawed[call], copied = [parameter.requires_grad_() for parameter in frozen], True
         if not (probed or copied or "input" in self._wanted[layer]):
             return given
 
@@ -97,7 +148,10 @@ class Recorder(Tap):
             if not plain.takes_probe or not (probed or copied):
                 return leaf
             source = plain.data.detach() if aliased else plain.data
-            copy = source + self._probe(key, plain) if probed else source.clone()
+            if probed:
+                copy = source + self._probe(key, plain)
+            else:
+                copy = source + zero_like(source) if whole and not source.requires_grad else source.clone()
             stand_ins.append(_StandIn(plain.data, copy, version(copy)))
             return plain.rebuild(copy)
 
@@ -111,6 +165,7 @@ class Recorder(Tap):
     def leave(self, call: Call, output: Any) -> Any:
         written = {id(each.copy): each for each in self._stand_ins.pop(call, ()) if version(each.copy) != each.version}
         side = trees.leaves(self._side_outputs.pop(call, None))
+        whole = self._freeze(call)
 
         def each(key: Key, leaf: Any) -> Any:
             plain = self._copy(key, leaf)
@@ -118,8 +173,11 @@ class Recorder(Tap):
             if plain.takes_probe and key.path in side:
                 data.add_(side[key.path] - side[key.path].detach())
             if plain.takes_probe and self._wants_probe(call.layer, "gradient"):
-                zero = self._probe(key, plain)
+                edge = torch.autograd.graph.get_gradient_edge(data) if whole and data.grad_fn is not None else None
+                zero = self._probe(key, plain, edge if data is leaf else None)
                 data = data.add_(zero) if call.layer in self._repairs.aliased else data + zero
+                if call.layer in self._repairs.sharing and data is not plain.data and id(plain.data) not in written:
+                    self._stale.pair(call.layer, plain.data, data)
             if id(plain.data) in written:  # the caller may ignore the result, and read its own tensor
                 data = written.pop(id(plain.data)).given.copy_(data)
             return leaf if data is plain.data else plain.rebuild(data)
@@ -132,6 +190,16 @@ class Recorder(Tap):
             self._keep_map(call.key(f"attention.{index}" if len(maps) > 1 else "attention"), found)
         return output
 
+    def finished(self, output: Any) -> None:
+        self._stale.finished(output)
+
+    def _freeze(self, call: Call) -> bool:
+        """Returns whether the call was given a graph of its own steps."""
+        thawed = self._thawed.pop(call, None)
+        for parameter in thawed or ():
+            parameter.requires_grad_(False)
+        return thawed is not None
+
     def _wants_probe(self, layer: str, kind: str) -> bool:
         graph = torch.is_grad_enabled() or self._repairs.force_grad
         return graph and kind in self._wanted[layer] and layer not in self._repairs.unprobed
@@ -142,8 +210,8 @@ class Recorder(Tap):
             self.values[key] = plain.copy()
         return plain
 
-    def _probe(self, key: Key, plain: Unwrapped) -> Tensor:
-        probe = self.probes[gradient_key(key)] = Probe(zero_like(plain.data), plain.to_value)
+    def _probe(self, key: Key, plain: Unwrapped, edge: Any = None) -> Tensor:
+        probe = self.probes[gradient_key(key)] = Probe(zero_like(plain.data), plain.to_value, edge)
         return self._addend(probe.zero, plain.data)
 
     def _note_mask(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -209,3 +277,17 @@ class EarlyStop(Tap):
         if (call.layer, call.number) == self._after:
             raise StopPass
         return output
+
+
+class PathTrace(OperationTap):
+    """Notes which operations each line of the model calls, and which way each of its tests of a tensor goes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: set[tuple[object, ...]] = set()
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        if name not in METADATA:
+            self.steps.add((*model_place(), name, result if type(result) is bool else None))
+        return result

@@ -107,7 +107,7 @@ def unwrap_hook(hook: Any) -> tuple[Any, list[Any]]:
     bound: list[Any] = []
     while isinstance(hook, (functools.partial, getattr(torch_module, "_WrappedHook", functools.partial))):
         bound += [*getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
-        hook = hook.func if isinstance(hook, functools.partial) else hook.hook
+        hook = hook.func if isinstance(hook, functools.partial) else vars(hook)["hook"]
     return hook, bound
 
 

@@ -15,6 +15,11 @@ class Value(NamedTuple):
 
     tensor: Tensor
     sizes: Tensor | None = None
+    was_quantized: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return self.tensor.is_floating_point() and not self.was_quantized
 
 
 class Unwrapped(NamedTuple):
@@ -61,13 +66,19 @@ def zero_like(data: Tensor) -> Tensor:
     return torch.full((), -0.0, dtype=data.dtype, device=data.device).expand(data.shape).requires_grad_()
 
 
+def storage_of(tensor: Tensor) -> int:
+    """A number that a tensor shares with its views, for as long as they live."""
+    is_plain = tensor.layout == torch.strided and not tensor.is_nested and type(tensor) in (Tensor, torch.nn.Parameter)
+    return (is_plain and tensor.untyped_storage().data_ptr()) or id(tensor)
+
+
 def _same(data: Tensor) -> Tensor:
     return data
 
 
 def _plain(data: Tensor) -> Value:
     if data.is_quantized:
-        data = data.dequantize()
+        return Value(data.dequantize(), was_quantized=True)
     if data.layout != torch.strided:
         data = data.to_dense()
     return Value(torch.view_as_real(data.resolve_conj()) if data.is_complex() else data)

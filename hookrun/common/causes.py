@@ -78,6 +78,9 @@ CAUSES = {
     "no_batch_axis": Cause(repaired=True),
     "ragged": Cause(repaired=True, detect=_ragged),
     "unsplit": Cause(),
+    "padding_dependent": Cause(repaired=True),
+    "stateful": Cause(repaired=True),
+    "recomputed": Cause(repaired=True),
     # What stands in a gradient's way.
     "checkpointed": Cause(repaired=True),
     "module_hook_fails": Cause(repaired=True),
@@ -91,6 +94,8 @@ CAUSES = {
     # What to beware of in the values.
     "samples_coupled": Cause(affects_maps=True, unrepeatable=True),
     "random": Cause(affects_maps=True, unrepeatable=True),
+    "unrepeatable": Cause(affects_maps=True, unrepeatable=True),
+    "calls_dropped": Cause(),
     "foreign_hook": Cause(affects_maps=True),
     "output_moved": Cause(affects_maps=True),
     "padding_counted": Cause(),

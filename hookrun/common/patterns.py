@@ -1,6 +1,7 @@
 """Layer patterns, matched against dotted names."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 
 from hookrun.errors import BadInput
@@ -24,6 +25,14 @@ def match_names(pattern: str, names: Sequence[str], numbered: Numbered | None = 
         return [name for name in names if expression.fullmatch(name)]
     numbered = numbered or numbered_children(names)
     return [name for name in names if _matches(pattern.split("."), name.split("."), "", numbered)]
+
+
+def as_override(names: Sequence[str]) -> str:
+    """`layers=[...]` as it is pasted into a shell, with quotes where Hydra or the shell would misread a name."""
+    if all(re.fullmatch(r"[\w.@/%-]+", name, re.ASCII) for name in names):
+        return f"layers=[{','.join(names)}]"
+    quoted = ('"' + name.replace('"', '\\"') + '"' for name in names)
+    return shlex.quote(f"layers=[{','.join(quoted)}]")
 
 
 def match_types(pattern: str, types: Mapping[str, Sequence[str]]) -> list[str]:

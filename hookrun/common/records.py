@@ -39,6 +39,7 @@ class Key(NamedTuple):
 
 
 PREVIEW = Key("", 0, "image", "previews")
+EVERY_ROW = Key("", 0, "id", "samples")  # a finding under this key bears on every value of a pass
 
 
 def value_kind(kind: str) -> str:
@@ -53,6 +54,11 @@ def value_key(key: Key) -> Key:
 def gradient_key(key: Key) -> Key:
     kind = next(gradient for gradient, value in _VALUE_KINDS.items() if value == key.kind)
     return key._replace(name=kind + key.path)
+
+
+def output_key(path: str) -> Key:
+    """Names a tensor that the model returns."""
+    return Key("", 0, f"output{path}")
 
 
 Findings = dict[Key, list[Finding]]
@@ -107,6 +113,19 @@ class Chunk:
     columns: dict[Key, Column]
     findings: Findings = field(default_factory=dict)  # what the dry runs did not foresee
     unreadable: dict[int, tuple[str, str]] = field(default_factory=dict)  # samples left out: id and reason
+    audited: dict[int, float] = field(
+        default_factory=dict
+    )  # how far each sample that was checked is from its reference
+
+
+NO_SHORTCUTS, ALONE = 1, 2
+
+
+class Caution(NamedTuple):
+    """How carefully a pass must be computed since its audit found a wrong row: 0, `NO_SHORTCUTS` or `ALONE`."""
+
+    level: int = 0
+    reason: str = ""
 
 
 @dataclass

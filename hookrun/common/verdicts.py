@@ -51,12 +51,17 @@ class ReportRow(NamedTuple):
 
 def site_name(layer: str, call: int, calls: int) -> str:
     """The name of one call to a layer, in the file and in the report."""
-    name = layer.replace("/", "%2F")
+    name = escaped(layer)
     return f"{name}@{call}" if calls > 1 else name
 
 
 def module_name(site: str) -> str:
-    return re.sub(r"@\d+$", "", site).replace("%2F", "/")
+    return re.sub("%2[F5]", lambda code: "/" if code[0] == "%2F" else "%", re.sub(r"@\d+$", "", site))
+
+
+def escaped(name: str) -> str:
+    """A name that HDF5 takes for one step of a path. A `%` is escaped only where it could be misread."""
+    return re.sub("%(?=2[F5])", "%25", name).replace("/", "%2F")
 
 
 def count_calls(keys: Iterable[Key]) -> dict[str, int]:
@@ -70,11 +75,15 @@ def count_calls(keys: Iterable[Key]) -> dict[str, int]:
 def report_rows(
     run: int, layers: Mapping[str, str], findings: Findings, tallies: Mapping[Key, Tally], samples: int
 ) -> list[ReportRow]:
-    """The rows of one run. `findings` and `tallies` hold its keys alone, with their variants cleared."""
+    """The rows of one run. `findings` and `tallies` hold its keys alone, with their variants cleared.
+
+    A finding on a column of the samples bears on every value, and so goes on every row that has some.
+    """
     stored_kinds = {key._replace(name=key.kind) for key in tallies}
     keys = [*tallies, *(key for key in findings if key not in tallies and key not in stored_kinds)]
     keys = [key for key in keys if key.group in ("layers", "attributions")]
     calls = count_calls(keys)
+    caveats = [finding for key, found in findings.items() if key.group == "samples" for finding in found]
     by_layer: dict[str, list[Key]] = {}
     for key in sorted(keys, key=lambda key: (key.call, key.kind)):
         by_layer.setdefault(key.layer, []).append(key)
@@ -86,7 +95,7 @@ def report_rows(
         for key in by_layer.get(layer, ()):
             tally = tallies.get(key, Tally())
             status = "skipped" if not tally.fired else "fired" if tally.fired == samples else "partial"
-            found = _explain(key, findings.get(key, []), tally, status, calls[layer], samples)
+            found = _explain(key, [*findings.get(key, ()), *caveats], tally, status, calls[layer], samples)
             rows.append(
                 ReportRow(
                     run,

@@ -10,6 +10,7 @@ from torch import Tensor
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.taps import Wanted
 from hookrun.common.causes import Finding
+from hookrun.common.patterns import as_override
 from hookrun.common.records import (
     GRADIENT_KINDS,
     Findings,
@@ -21,18 +22,26 @@ from hookrun.common.records import (
     value_kind,
 )
 from hookrun.common.schema import TENSORS
-from hookrun.diagnosis.batching import SamplePlaces, find_samples
 from hookrun.diagnosis.dry import DryRuns, ModelRaised
 from hookrun.diagnosis.facts import Diagnosis, DiagnosisRequest, ModelFacts, TargetFacts
 from hookrun.diagnosis.firing import Firing, check_firing
 from hookrun.diagnosis.gradients import GradientFacts, check_gradients
+from hookrun.diagnosis.inputs import is_flags
 from hookrun.diagnosis.ops import PlainRun, trace_ops
+from hookrun.diagnosis.samples import SamplePlaces, find_samples
 from hookrun.tensors import trees
 from hookrun.tensors.targets import Readout
 
 GRAPH_OFF = Finding("no_grad", "modes.no_grad=true turns the graph off.", "modes.no_grad=auto", skips=True)
-_NOT_FLOAT = Finding("not_float", "Integers and booleans have no gradient.", "hook=forward", skips=True)
-_NO_TARGET = Finding("no_target", "The model's output holds no logits to take the target from.", "target=sum", True)
+_NOT_FLOAT = Finding(
+    "not_float", "Integers, booleans and quantised values have no gradient.", "hook=forward", skips=True
+)
+_NO_TARGET = Finding(
+    "no_target",
+    "The model's output holds nothing that is known to be logits; target= can name an index or a function.",
+    "target=sum",
+    True,
+)
 _NESTED_GRADIENT = Finding(
     "nested_tensor", "The fast path's nested tensors have no gradient.", "modes.fast_path=auto", True
 )
@@ -46,10 +55,8 @@ def diagnose(dry: DryRuns, request: DiagnosisRequest) -> Diagnosis:
 
     plain = _run_as_it_came(dry, request.modes.no_grad, differentiates)
     firing = check_firing(dry, plain, values_wanted, request.modes.fast_path, differentiates)
-    readouts = [
-        plain.ops.heads.readout(plain.ops.output, target, request, dry.layers.model) for target in request.targets
-    ]
-    places = find_samples(dry, plain, values_wanted, firing.repairs, readouts, differentiates, request.axes)
+    readouts = [plain.ops.heads.readout(plain.ops.output, target, request, dry) for target in request.targets]
+    places = find_samples(dry, plain, values_wanted, firing.repairs, readouts, differentiates, request)
 
     repairs, by_source = firing.repairs, {}
     for source in dict.fromkeys(readout.source for readout in places.readouts):
@@ -143,18 +150,16 @@ def _count_classes(dry: DryRuns, plain: PlainRun, repairs: Repairs, readout: Rea
 
 def _model_facts(dry: DryRuns, plain: PlainRun) -> ModelFacts:
     example, ops = dry.examples[0], plain.ops
+    masks = ops.masks or any(map(is_flags, example.inputs[1:]))
     return ModelFacts(
-        picture=example.picture_size(),
-        input_shapes=tuple(tuple(tensor.shape) for tensor in example.inputs),
+        picture=next((each.picture_size(example) for each in dry.inputs if each.is_picture), None),
+        input_shapes=dry.batch([example]).shapes,
         outputs=len(trees.leaves(ops.output)),
-        masks=ops.masks or any(map(_is_flags, example.inputs[1:])),
+        masks_unmarked=masks and not any(each.is_marked for each in dry.inputs),
+        has_fast_path=ops.uses_multihead,
         attends=tuple(ops.fused),
         largest_bytes=ops.largest_bytes // len(plain.samples),
     )
-
-
-def _is_flags(tensor: Tensor) -> bool:
-    return tensor.ndim == 1 and len(tensor) > 1 and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def _by_tensor(
@@ -189,7 +194,7 @@ def _no_tensor(layer: str, kind: str, attending: Sequence[str]) -> Finding:
         side = "is given" if value_kind(kind) == "input" else "returns"
         return Finding("no_tensor", f"The layer {side} no tensor.", "Choose the layer before or after it.", True)
     nearest = max(reversed(attending), key=lambda other: _shared_parts(layer, other), default=None)
-    fix = f"layers=[{nearest}]" if nearest else "Choose a layer that contains an attention block."
+    fix = as_override([nearest]) if nearest else "Choose a layer that contains an attention block."
     return Finding("no_tensor", "No attention map is computed inside this layer.", fix, skips=True)
 
 

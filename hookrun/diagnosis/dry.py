@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -21,7 +21,8 @@ from hookrun.common.causes import Finding
 from hookrun.common.records import Key, Noted, with_gradients
 from hookrun.errors import HookrunError
 from hookrun.tensors import trees
-from hookrun.tensors.batch import Batch, Sample, collate
+from hookrun.tensors.batch import Batch, Sample
+from hookrun.tensors.inputs import Input, collate
 from hookrun.tensors.seeding import seeded
 
 T = TypeVar("T")
@@ -41,20 +42,22 @@ class DryRuns:
     device: torch.device
     seed: int = 0
     rounding: float = 1e-4  # the relative difference that arithmetic in another order can make
-    _undo_writes: Callable[[], None] = field(default_factory=lambda: lambda: None, init=False)
+    inputs: Sequence[Input] = ()
+    strips: bool = True  # a sample alone is run without its padding
+    undo_writes: Callable[[], bool] = bool  # puts the parameters back, and says whether any had changed
 
     @contextmanager
     def keeping_parameters(self) -> Iterator[None]:
         """Each session within the block starts from the parameters' present values, and so does what follows it."""
-        with undoing_writes(self.layers.model) as undo, patched(self, "_undo_writes", undo):
+        with undoing_writes(self.layers.model) as undo, patched(self, "undo_writes", undo):
             yield
 
     @cached_property
-    def _hook_variables(self) -> list[object]:
+    def hook_variables(self) -> list[object]:
         return hook_variables(self.layers)
 
     def batch(self, samples: Sequence[Sample]) -> Batch:
-        return self.place(collate(samples))
+        return self.place(collate(samples, self.inputs, self.strips))
 
     @contextmanager
     def session(self, graph: bool, frozen: bool = False) -> Iterator[None]:
@@ -62,7 +65,7 @@ class DryRuns:
         model = self.layers.model
         with (
             preserved(model),
-            contents_kept(self._hook_variables),
+            contents_kept(self.hook_variables),
             seeded(self.seed, self.device),
             warnings.catch_warnings(action="ignore"),
         ):
@@ -76,7 +79,7 @@ class DryRuns:
             except Exception as error:
                 raise ModelRaised from error
             finally:
-                self._undo_writes()
+                self.undo_writes()
 
     def run(self, samples: Sequence[Sample], repairs: Repairs, *taps: Tap, graph: bool = False) -> ForwardResult:
         """One pass in a session of its own."""
@@ -85,8 +88,8 @@ class DryRuns:
 
     def moved(self, output: Any, reference: Any, samples: Sequence[Sample]) -> float:
         """How far an output is from the reference, or 0 within rounding. Padded positions do not count."""
-        mask = self.batch(samples).mask if samples[0].mask is not None else None
-        ours, theirs = (_real_values(value, mask) for value in (output, reference))
+        masks = collate(samples, self.inputs, self.strips).masks.values()
+        ours, theirs = (_real_values(value, masks) for value in (output, reference))
         distance = max((difference(ours[path], theirs[path]) for path in ours.keys() & theirs.keys()), default=0.0)
         return distance if distance > self.rounding else 0.0
 
@@ -97,9 +100,11 @@ def output_moved(keys: Iterable[Key], distance: float) -> Noted:
     return with_gradients(keys, Finding("output_moved", detail, "modes.fast_path=true")) if distance else []
 
 
-def _real_values(output: Any, mask: Tensor | None) -> dict[str, Tensor]:
+def _real_values(output: Any, masks: Iterable[Tensor]) -> dict[str, Tensor]:
     values = {path: unwrap(leaf).copy().tensor for path, leaf in trees.leaves(output).items()}
-    return {path: t[mask] if mask is not None and t.shape[:2] == mask.shape else t for path, t in values.items()}
+    for mask in masks:
+        values = {path: t[mask.to(t.device)] if t.shape[:2] == mask.shape else t for path, t in values.items()}
+    return values
 
 
 def difference(ours: Tensor, theirs: Tensor) -> float:
@@ -135,11 +140,7 @@ EXAMPLES = 3
 def fill_examples(found: list[Sample]) -> list[Sample]:
     """Three different samples that stack, made from the first where there are too few."""
     first = found[0]
-    examples = [*found, *(_rolled(first, shift) for shift in range(1, EXAMPLES))][:EXAMPLES]
-    lengths = {len(sample.mask) for sample in examples if sample.mask is not None}
-    if first.padding and len(lengths) == 1:  # the dry runs must see what padding does
-        examples[-1] = _shortened(examples[-1]) or examples[-1]
-    return examples
+    return [*found, *(_rolled(first, shift) for shift in range(1, EXAMPLES))][:EXAMPLES]
 
 
 def _rolled(sample: Sample, shift: int) -> Sample:
@@ -157,36 +158,11 @@ def _rolled(sample: Sample, shift: int) -> Sample:
     return replace(sample, args=args, kwargs=kwargs)
 
 
-def _shortened(sample: Sample) -> Sample | None:
-    """A sequence without its last position."""
-    first = next(iter(sample.inputs), torch.empty(()))
-    length = len(sample.mask) if sample.mask is not None else len(first) if first.ndim == 1 else 0
-    if length < 2 or (sample.mask is None and first.is_floating_point()):
-        return None
-    args, kwargs, mask = trees.map_tensors(
-        lambda tensor: tensor[:-1] if tensor.shape[:1] == (length,) else tensor,
-        (sample.args, sample.kwargs, sample.mask),
+def unlike(sample: Sample) -> Sample | None:
+    """A companion far outside the sample's range, which shows a model that looks at its batch as a whole."""
+    floats = [tensor for tensor in sample.inputs if tensor.is_floating_point() and len(tensor.unique()) > 2]
+    args, kwargs = trees.map_tensors(
+        lambda tensor: tensor * 300 - tensor.mean() * 100 if any(tensor is each for each in floats) else tensor,
+        (sample.args, sample.kwargs),
     )
-    return replace(sample, args=args, kwargs=kwargs, mask=mask)
-
-
-def resized(sample: Sample) -> Iterator[Sample]:
-    """The sample with one axis changed: a sequence's length, a picture's height, or each axis of a series in turn."""
-    if shorter := _shortened(sample):
-        yield shorter
-        return
-    first = next(iter(sample.inputs), torch.empty(()))
-    for axis in {2: (0, 1), 3: (1,)}.get(first.ndim, ()):
-
-        def resize(tensor: Tensor, axis: int = axis) -> Tensor:
-            size = first.shape[axis]
-            if tensor.ndim != first.ndim or tensor.shape[axis] != size:
-                return tensor
-            return (
-                tensor.narrow(axis, 0, size // 2)
-                if size >= 64 or first.ndim == 2 < size
-                else torch.cat([tensor] * 2, axis)
-            )
-
-        args, kwargs = trees.map_tensors(resize, (sample.args, sample.kwargs))
-        yield replace(sample, args=args, kwargs=kwargs)
+    return replace(sample, args=args, kwargs=kwargs) if floats else None

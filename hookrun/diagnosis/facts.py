@@ -22,6 +22,8 @@ class DiagnosisRequest:
     has_logits: bool | None = None  # as the model's source declares
     axes: Sequence[str] = ()  # as the user declares
     sum_if_no_logits: bool = False
+    stores_target: bool = False  # also where no gradient is taken
+    keeps_batch: bool = False  # the user chose the batch, so samples that it couples stay together
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class TensorFacts:
     is_float: bool
     steady: bool  # every example gives it, in any company
     reordered: bool  # its rows are in the samples' order only when they run alone
+    varies: bool  # it differs from one example to another
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Batching:
     accepts_batch_of_one: bool = True  # False for batch norm on flat features in training, which needs two
     coupled: bool = False  # a sample's values depend on its companions
     random: bool = False
+    draws: bool = False  # the model draws random numbers, if only to leave them unused
+    keeps_state: bool = False  # a call leaves the model's attributes, buffers or parameters changed
+    unrepeatable_output: bool = False  # no sample alone gives the model's output again
     data_dependent: bool = False  # a later batch may differ from the dry runs in ways that shapes do not show
     may_reorder: bool = False  # and may even have its samples in another order
     shuffled: Mapping[str, Finding] = field(default_factory=dict)  # the layers that run after the model reorders it
@@ -70,9 +76,10 @@ class ModelFacts:
     """What else was seen of the model and the examples."""
 
     picture: tuple[int, ...] | None = None  # the examples' height and width
-    input_shapes: tuple[tuple[int, ...], ...] = ()  # the first example's
+    input_shapes: tuple[tuple[int, ...], ...] = ()  # those of the first example alone
     outputs: int = 1  # how many tensors the model returns
-    masks: bool = False  # it treats some positions as padding
+    masks_unmarked: bool = False  # it treats some positions as padding, and no input says which
+    has_fast_path: bool = False  # torch's own for attention, which a tap on operations would close
     attends: tuple[str, ...] = ()  # the layers that call a fused attention kernel themselves
     largest_bytes: int = 0  # of any tensor that it makes, for each sample
 

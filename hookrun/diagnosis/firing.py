@@ -15,7 +15,7 @@ from hookrun.capturing.layers import Layers
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.taps import Recorder, Wanted
 from hookrun.capturing.torch_private import CHECKPOINT_FILE, COMPILE_FILE, is_view, version
-from hookrun.capturing.values import Value, unwrap
+from hookrun.capturing.values import Value, storage_of, unwrap
 from hookrun.common.causes import Finding
 from hookrun.common.records import Key, Noted, gradient_key, with_gradients
 from hookrun.diagnosis.dry import DryRuns, difference, output_moved
@@ -62,6 +62,8 @@ def check_firing(dry: DryRuns, plain: PlainRun, wanted: Wanted, fast_path: bool 
         native_attention_off=repairs.native_attention_off or (opens and fast_path is not True),
         checkpoints_off=differentiates,
         pure=seen.check.pure_layers(),
+        sharing=frozenset(seen.check.sharing),
+        several=frozenset(seen.check.several),
     )
     findings = [
         *output_moved(seen.keys, dry.moved(seen.output, plain.output, plain.samples)),
@@ -120,6 +122,9 @@ class HookCheck(Tap):
     def __init__(self, layers: Layers, wanted: Wanted) -> None:
         self.at = self._wanted = wanted
         self.unfaithful: list[Key] = []  # the attention maps that do not give what their fused kernel returned
+        self.sharing: set[str] = set()
+        self.several: set[str] = set()
+        self._layers = layers
         self._visits: dict[Call, _Visit] = {}
         self._hooks = [entry.hook for entry in installed_hooks(layers) if entry.hook.kind == "forward"]
 
@@ -136,6 +141,11 @@ class HookCheck(Tap):
     def leave(self, call: Call, output: Any) -> Any:
         visit, leaves = self._visits[call], trees.leaves(output)
         visit.wrote_input = any(snapshot.written for snapshot in visit.snapshots.values())
+        held = [*(each.data for each in visit.snapshots.values()), *trees.tensors(vars(self._layers[call.layer]))]
+        if {*map(storage_of, held)} & {*map(storage_of, trees.tensors(output))}:
+            self.sharing.add(call.layer)
+        if sum(tensor.is_floating_point() for tensor in trees.tensors(output)) > 1:
+            self.several.add(call.layer)
         is_flat_tuple = isinstance(output, tuple) and all(path.count(".") == 1 for path in leaves)
         all_plain = all(isinstance(leaf, Tensor) for leaf in leaves.values())
         visit.plain_output = all_plain and (isinstance(output, Tensor) or is_flat_tuple)

@@ -1,8 +1,9 @@
 """Whether each probe gets its gradient, and what stands in the way if not."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,12 @@ _UNUSED = Finding(
     "unused_output",
     "The target does not depend on it, so its gradient is zero and a tensor hook gets None.",
     "Nothing is lost. To get a gradient here, choose a target that uses this tensor.",
+    skips=True,
+)
+_NO_PROBE = Finding(
+    "no_grad",
+    "The target depends on it, but it is made with the graph off, or in a layout that has no gradient.",
+    "modes.force_grad=true",
     skips=True,
 )
 
@@ -196,7 +203,7 @@ class _GradientCheck:
         """The gradients, and what was found on the way. It goes round again after each repair."""
         with self._trial(None, *watching) as trial:
             self.moved = self.dry.moved(trial.output, reference, self.samples)
-            if self.moved and (aliased := self._aliased(reference)):
+            if aliased := trial.recorder.aliased or (self.moved and self._aliased(reference)):
                 self.repairs = replace(self.repairs, aliased=self.repairs.aliased | aliased)
             else:
                 try:
@@ -285,15 +292,18 @@ class _GradientCheck:
             values, probed = trial.values.detach(), trial.recorder.probes.keys()
 
         def matters(nudged: Sequence[Key]) -> bool:
-            try:
-                with self._trial(None, Replace(dict.fromkeys(map(value_key, nudged), _nudge), self.repairs)) as trial:
-                    return difference(trial.values.detach(), values) > 0
-            except ModelRaised:
-                return True
+            for scale in (1e-3, 3.0, -30.0):
+                changes = dict.fromkeys(map(value_key, nudged), partial(_nudge, scale))
+                with suppress(ModelRaised), self._trial(None, Replace(changes, self.repairs)) as trial:
+                    if difference(trial.values.detach(), values) > 0:
+                        return True
+            return False
 
-        used = culprits([key for key in keys if key in probed], matters)
+        used = culprits([key for key in keys if key.kind != "attention_gradient"], matters)
         for key in keys:
-            if key in used:
+            if key in used and key not in probed:
+                yield key, _NO_PROBE
+            elif key in used:
                 detail = "The target depends on it through a step that has no gradient, such as argmax or detach()."
                 yield key, Finding("detached", detail, "hook=forward", skips=True)
             else:
@@ -319,5 +329,7 @@ class _GradientCheck:
             yield from ((key, finding) for key in changed_without([hook]))
 
 
-def _nudge(tensor: Tensor) -> Tensor:
-    return tensor + 1e-3 * tensor.detach().abs()
+def _nudge(scale: float, tensor: Tensor) -> Tensor:
+    """Unevenly, and at its largest by more than any rounding, threshold or argmax after it can hide."""
+    wobble = torch.arange(1, tensor.numel() + 1, device=tensor.device).square().sin().reshape(tensor.shape)
+    return tensor + (scale * wobble * (1 + tensor.detach().abs().nan_to_num(0, 0, 0).mean())).to(tensor.dtype)

@@ -1,6 +1,9 @@
 """What a model does in one pass, operation by operation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from hookrun.capturing import torch_private
-from hookrun.capturing.forcing import COPIES, DETACHES, ESCAPES
-from hookrun.capturing.forward import Function, named_arguments
+from hookrun.capturing.forcing import COPIES, DETACHES, ESCAPES, READS
+from hookrun.capturing.forward import Calls, Function, OperationTap, named_arguments
 from hookrun.capturing.frames import model_line, running_modules, torch_files
 from hookrun.capturing.hooks import TensorHooks
+from hookrun.capturing.layers import Weights
 from hookrun.capturing.repairs import Repairs
 from hookrun.common.patterns import ROOT
 from hookrun.diagnosis.dry import DryRuns, difference
@@ -20,7 +24,6 @@ from hookrun.tensors import trees
 from hookrun.tensors.batch import Sample
 
 _FUSED = ("attention", "attn", "flash", "fmha")
-_READS = (*ESCAPES, "__bool__", "__int__", "__index__", "__contains__", "equal", "allclose", "is_nonzero")
 _SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms", "repeat_interleave")
 _SORTS = ("sort", "argsort", "topk")
 
@@ -34,18 +37,61 @@ class Use(NamedTuple):
     own_operation: bool
 
 
+class SizeTrace(OperationTap):
+    """Notes the operations that change the length of an axis."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.grids: set[tuple[int, ...]] = set()  # the heights and widths that convolutions and poolings make
+        self.joins: set[tuple[int, ...]] = set()  # the lengths of the token sequences that the model concatenates
+        self.padded: set[tuple[int, int]] = set()  # the length before and after something was added at the end
+        self.strides: list[int] = []  # by what factor each convolution or pooling shortened an axis
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        self.note(name, args, kwargs, result)
+        return result
+
+    def note(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if not isinstance(result, Tensor) or result.is_nested:
+            return
+        if "conv" in name or "pool" in name or name in ("interpolate", "unfold", "stft"):
+            if result.ndim == 4 and name not in ("unfold", "stft"):
+                self.grids.add(tuple(result.shape[2:]))
+            given = trees.tensors((args, kwargs))[0]
+            if given.ndim and result.ndim and result.shape[-1]:
+                self.strides.append(max(round(given.shape[-1] / result.shape[-1]), 1))
+        elif name in ("cat", "concat", "concatenate"):
+            call = named_arguments("tensors dim", args, kwargs)
+            lengths = tuple(part.shape[call.get("dim", 0)] for part in call["tensors"] if part.ndim == result.ndim)
+            if result.ndim == 3:
+                self.joins.add(lengths)
+            if len(lengths) == 2 and call["tensors"][1].numel() and _is_uniform(call["tensors"][1], call.get("dim", 0)):
+                self.padded.add((lengths[0], sum(lengths)))
+        elif name == "pad":
+            call = named_arguments("input pad", args, kwargs)
+            sides = zip(reversed(call["input"].shape), call["pad"][::2], call["pad"][1::2], strict=False)
+            self.padded |= {(size, size + after) for size, before, after in sides if after > 0 == before}
+
+    def total_strides(self) -> set[int]:
+        return set(accumulate(self.strides, mul))
+
+
+def _is_uniform(tensor: Tensor, dim: int) -> bool:
+    return tensor.layout == torch.strided and bool((tensor == tensor.narrow(dim, 0, 1)).all())
+
+
 class OpTrace(TensorHooks):
     """The tap that notes, from each operation of one pass, what the later checks need to know."""
 
     def __init__(self, dry: DryRuns, count: int, lenders: Collection[str] = ()) -> None:
         super().__init__(dry.layers)
         self._dry, self._count = dry, count
-        self._lenders = [(layer, {id(p) for p in dry.layers[layer].parameters()}) for layer in lenders]
-        self._lent = set().union(*(weights for _, weights in self._lenders))
+        self._weights = Weights(dry.layers, lenders)
         self.called: dict[int, nn.Module] = {}  # by id, in the order in which they last returned
         self.fused: dict[str, str] = {}  # the layers that call a fused kernel, and the line
         self.uses: dict[str, list[Use]] = {}
-        self.grids: set[tuple[int, ...]] = set()  # the heights and widths that convolutions and poolings make
+        self.sizes = SizeTrace()
         self.uses_multihead = False
         self.may_cut = False
         self.reads = 0  # how often a value reaches Python, where it may steer the control flow
@@ -54,9 +100,13 @@ class OpTrace(TensorHooks):
         self.after_shuffle: set[int] = set()  # the modules that return after that, by id
         self.heads = Heads()
         self.masks = False  # it treats some positions as padding
-        self.joins: set[tuple[int, ...]] = set()  # the lengths of the token sequences that it concatenates
         self.largest_bytes = 0
         self.output: Any = None
+
+    @contextmanager
+    def attached(self, calls: Calls) -> Iterator[None]:
+        with self._weights.watched(), self:
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.multi_head_attention_forward:
@@ -77,18 +127,14 @@ class OpTrace(TensorHooks):
         self.selects |= by_mask or selects or sorts or (name == "where" and len(args) == 1)
         if self.shuffle_line is None and self._shuffles(name, given, result):
             self.shuffle_line, self.selects = model_line(), True
-        self.reads += max(given[0].numel(), 1) if name in ESCAPES else name in _READS
+        self.reads += max(given[0].numel(), 1) if name in ESCAPES else name in READS
         if isinstance(result, Tensor) and not result.is_nested:
             if result.layout == torch.strided and not torch_private.is_view(result):
                 self.largest_bytes = max(self.largest_bytes, result.nbytes)
-            if result.ndim == 4 and ("conv" in name or "pool" in name or name == "interpolate"):
-                self.grids.add(tuple(result.shape[2:]))
-            if name in ("cat", "concat", "concatenate") and result.ndim == 3:
-                axis = named_arguments("tensors dim", args, kwargs).get("dim", 0)
-                self.joins.add(tuple(part.shape[axis] for part in given if part.ndim == 3))
-            if any(id(tensor) in self._lent for tensor in given):
+            if self._weights.owners(given):
                 self._note_use(name, given, result)
         self.heads.note(name, given, result)
+        self.sizes.note(name, args, kwargs, result)
         self.masks |= name == torch_private.PACK_SEQUENCE or self._compares_with_lengths(name, given, result)
         return result
 
@@ -114,14 +160,14 @@ class OpTrace(TensorHooks):
         return next(filter(None, map(self._dry.layers.name_of, running_modules())), ROOT)
 
     def _note_use(self, name: str, given: list[Tensor], result: Tensor) -> None:
-        for layer, weights in self._lenders:
-            if any(id(tensor) in weights for tensor in given):
-                own = id(given[0]) not in weights and self._gives(self._dry.layers[layer], given[0], result)
+        for layer in self._weights.owners(given):
+            if not self._weights.is_being_made:
+                own = layer not in self._weights.owners(given[:1]) and self._gives(layer, given[0], result)
                 self.uses.setdefault(layer, []).append(Use(name, model_line(), self._running(), own))
 
-    def _gives(self, module: nn.Module, argument: Tensor, result: Tensor) -> bool:
+    def _gives(self, layer: str, argument: Tensor, result: Tensor) -> bool:
         try:
-            ours = module.forward(argument.clone())
+            ours = self._dry.layers[layer].forward(argument.clone())
         except Exception:
             return False
         return isinstance(ours, Tensor) and difference(ours.detach(), result.detach()) <= self._dry.rounding

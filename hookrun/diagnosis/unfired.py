@@ -7,8 +7,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from hookrun.capturing.layers import parametrisations
 from hookrun.capturing.repairs import Repairs, Switch
+from hookrun.capturing.restore import in_mode
 from hookrun.common.causes import Finding
+from hookrun.common.patterns import as_override
 from hookrun.diagnosis.dry import DryRuns, ModelRaised
 from hookrun.diagnosis.ops import OpTrace, trace_ops
 from hookrun.tensors.batch import Sample
@@ -52,10 +55,10 @@ class _Search:
         scripted = [name for name in self.layers.ancestors(layer) if self._is_scripted(name)]
         if scripted:
             detail = f"It is inside the TorchScript module {scripted[-1]}, where Python hooks do not run."
-            return Finding("torchscript", detail, f"layers=[{scripted[-1]}]", skips=True)
+            return Finding("torchscript", detail, as_override(scripted[-1:]), skips=True)
         if type(module).forward is nn.Module.forward and "forward" not in vars(module):
             members = self._called_within(layer, ops)
-            fix = f"layers=[{','.join(members)}]" if members else "None of its members runs; choose another layer."
+            fix = as_override(members) if members else "None of its members runs; choose another layer."
             return Finding("container", f"A {type(module).__name__} has no forward of its own.", fix, skips=True)
         return None
 
@@ -135,10 +138,13 @@ class _Search:
         return None if self.dry.moved(after.output, before.output, self.samples) else after
 
     def _children_only(self, layer: str, ops: OpTrace) -> Finding | None:
-        if not (children := self._called_within(layer, ops)):
+        children = self._called_within(layer, ops)
+        if parametrisations(self.layers[layer]):
+            children = [name for name in children if not name.startswith(f"{layer}.parametrizations.")]
+        if not children:
             return None
         detail = "Its parent calls its children one by one, and never the layer itself."
-        return Finding("children_only", detail, f"layers=[{children[-1]}]", skips=True)
+        return Finding("children_only", detail, as_override(children[-1:]), skips=True)
 
     def _replaced(self, layer: str, ops: OpTrace) -> Finding | None:
         module = self.layers[layer]
@@ -162,7 +168,7 @@ class _Search:
                 return Finding("weights_used_directly", detail)
         detail = f"Its weights go to {uses[-1].function}() at {uses[-1].line}, which is not the layer's own operation."
         user = next(n for n in (uses[-1].user, *self.layers.ancestors(uses[-1].user)) if self._runs(n, ops))
-        return Finding("weights_used_directly", detail, f"layers=[{user}]", skips=True)
+        return Finding("weights_used_directly", detail, as_override([user]), skips=True)
 
     def _runs(self, layer: str, ops: OpTrace) -> bool:
         return id(self.layers[layer]) in ops.called or not self.layers.ancestors(layer)
@@ -171,8 +177,7 @@ class _Search:
         if self.layers.model.training:
             return set()
         try:
-            with self.dry.session(graph=False):
-                self.layers.model.train()
+            with self.dry.session(graph=False), in_mode(self.layers.model, training=True):
                 return set(trace_ops(self.dry, self.samples, self.repairs).called)
         except ModelRaised:
             return set()
@@ -183,7 +188,7 @@ class _Search:
         parent = self.layers.ancestors(layer)[:1]
         if parent and parent[0] in ops.fused and not list(self.layers[layer].parameters()):
             detail = f"The fused kernel at {ops.fused[parent[0]]} stands in for it, and the model has no other branch."
-            return Finding("fused_attention", detail, f"layers=[{parent[0]}] hook=attention", skips=True)
+            return Finding("fused_attention", detail, f"{as_override(parent)} hook=attention", skips=True)
         fix = "Choose a layer that `hookrun layers` shows as running."
         detail = "None of these samples reaches it." if ops.data_dependent else "It is not on the forward path."
         return Finding("never_called", detail, fix, skips=True)

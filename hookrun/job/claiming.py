@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from hookrun.errors import BadInput
 from hookrun.job.fingerprint import (
     Fingerprint,
+    behaves_alike,
     fingerprints,
     fingerprints_differ,
     follow_mended_data,
     pass_fingerprints,
     work_differs,
 )
+from hookrun.job.recheck import committed_rows_differ
 from hookrun.runner.plan import Plan
 from hookrun.store.locks import Holder
 from hookrun.store.work import Work
@@ -20,7 +22,7 @@ from hookrun.store.work import Work
 WHOLE_JOB, TASK = "job", "task"
 
 _ORPHAN_SECONDS = 30
-_FREE_TO_CHANGE = ("dataset.on_error", "code")  # an edit that changes the tensors shows in the first sample
+_FREE_TO_CHANGE = ("dataset.on_error", "code", "example")  # the committed rows show whether an edit matters
 
 
 def shard_role(shard: int, shards: int) -> str:
@@ -94,7 +96,14 @@ def claim(work: Work, plan: Plan, role: str, overwrite: bool) -> None:
 def _difference(work: Work, plan: Plan, saved: list[Fingerprint]) -> str | None:
     difference = fingerprints_differ(saved, fingerprints(plan), ignoring=_FREE_TO_CHANGE)
     for planned in plan.passes:
-        difference = difference or work_differs(planned, work.folder(planned.name))
+        folder, first = work.folder(planned.name), planned.runs[0].index
+        difference = difference or work_differs(planned, folder)
+        if not difference and not work.merging.exists():
+            was, now = saved[first], pass_fingerprints(planned)[first]
+            edited = any(was.get(key, now[key]) != now[key] for key in ("code", "sources"))
+            edited |= not behaves_alike(was, now)
+            if edited or planned.setup.supplied.model is not None:  # whose code may lie in no file
+                difference = committed_rows_differ(planned, folder, edited)
     return difference
 
 

@@ -48,6 +48,7 @@ def pass_fingerprints(planned: Pass) -> dict[int, Fingerprint]:
             "target": provenance["target_sha256"],
             "attribution": provenance["attribution_sha256"],
             "code": [provenance["model"].get(f"{key}_sha256") for key in ("factory", "preprocess_factory")],
+            "sources": provenance["sources_sha256"],
             "data": planned.setup.samples.fingerprint(),
             "example": sketch,
         }
@@ -82,12 +83,12 @@ def fingerprints_differ(
         for key, clause in _DIGESTS.items():
             if key not in ignoring and key in was and key in now and was[key] != now[key]:
                 return clause + where
-        if "data" not in ignoring and not _behaves_alike(was, now):
+        if "example" not in ignoring and not behaves_alike(was, now):
             return f"the first sample's tensors differ{where}, so the model's code or the target function has changed"
     return None
 
 
-def _behaves_alike(was: Fingerprint, now: Fingerprint) -> bool:
+def behaves_alike(was: Fingerprint, now: Fingerprint) -> bool:
     if "example" not in was or "example" not in now:
         return True
     before, after = was["example"], now["example"]

@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.common.messages import log
+from hookrun.common.records import PassRecord
 from hookrun.errors import UnreadableSample
 from hookrun.job.fingerprint import stamped_record
+from hookrun.runner.audit import Misled
 from hookrun.runner.machine import share_machine
 from hookrun.runner.passes import chunks
 from hookrun.runner.plan import Pass, Plan
 from hookrun.store.locks import Locks
-from hookrun.store.work import Work
+from hookrun.store.work import PassFolder, Work
 from hookrun.store.writer import Writer
 
 _SCHEDULERS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID")
@@ -63,19 +65,44 @@ def missing_shares(plan: Plan, work: Work, shards: int, own: int | None) -> list
 
 
 def record_share(share: Share, work: Work, command: str, progress: Callable[[int], object]) -> None:
-    """Compute a share into segments, and free its model."""
+    """Compute a share into segments, with any rows that the audit puts in doubt, and free its model."""
     planned = share.planned
     folder, record = work.folder(planned.name), stamped_record(planned, command)
     folder.save_record(record)
     try:
-        with Writer(folder.path, record, progress) as writer, closing(chunks(planned, share.indices)) as computed:
-            for fetch in computed:
-                writer.add(fetch)
+        indices = share.indices
+        while indices:
+            is_done = _write(planned, indices, folder, record, progress)
+            indices = sorted({*(() if is_done else indices), *folder.drop_careless()})
     except UnreadableSample:
         work.met_unreadable.touch()
         raise
     finally:
         planned.setup.release()
+
+
+def _write(
+    planned: Pass, indices: Sequence[int], folder: PassFolder, record: PassRecord, progress: Callable[[int], object]
+) -> bool:
+    """False if the audit found a wrong row, and so raised the pass's caution for every process."""
+    caution, written = folder.caution(), 0
+
+    def advance(samples: int) -> None:
+        nonlocal written
+        written += samples
+        progress(samples)
+
+    computed = chunks(planned, indices, caution)
+    try:
+        with Writer(folder.path, record, advance, caution.level) as writer, closing(computed):
+            for fetch in computed:
+                writer.add(fetch)
+    except Misled as misled:
+        log.warning("%s", misled)
+        folder.raise_caution(misled.caution)
+        progress(-written)
+        return False
+    return True
 
 
 class Neighbours:

@@ -18,7 +18,7 @@ from hookrun.common.verdicts import site_name
 from hookrun.errors import BadInput
 from hookrun.job.fingerprint import changed_samples, stored_positions, stored_samples
 from hookrun.job.progress import progress_bar
-from hookrun.runner.passes import chunks
+from hookrun.job.recheck import reference_chunks, row_gap, tolerance
 from hookrun.runner.plan import Pass, make_plan
 from hookrun.runner.provenance import versions
 from hookrun.runner.setup import Supplied
@@ -119,11 +119,14 @@ class _Comparison:
         """`row_of` gives the file's row for each position in the dataset that is to be compared."""
         errors: dict[str, list[tuple[int, float, float, float]]] = {}
         counterparts = cache(self._counterparts)
-        with closing(chunks(self._pass, list(row_of))) as computed, progress_bar("Verifying", len(row_of)) as bar:
+        with (
+            closing(reference_chunks(self._pass, list(row_of))) as computed,
+            progress_bar("Verifying", len(row_of)) as bar,
+        ):
             for chunk in (fetch() for fetch in computed):
                 rows = [row_of[index] for index in chunk.indices]
                 for key, column in chunk.columns.items():
-                    limit = self._tolerance(key)
+                    limit = tolerance(key, self._config.precision)
                     for label, array in counterparts(key, column.values.dtype.kind == "f"):
                         found = [(np.inf, 1.0)] * len(rows) if array is None else _gaps(column.values, array, rows)
                         errors.setdefault(label, []).extend(
@@ -171,13 +174,6 @@ class _Comparison:
         names = [name for name, layer in record.layers.items() if layer == key.layer]
         return [site_name(name, key.call, 1 if name in stored and not key.call else 2) for name in names] or [""]
 
-    def _tolerance(self, key: Key) -> float:
-        """In float32, rounding flips a few ReLUs, which moves a gradient far more than an activation."""
-        forward = key.group == "samples" or key.kind in ("activation", "input", "attention", "rollout")
-        by_precision = {"float64": (1e-6, 1e-6), "float32": (1e-3, 3e-2)}.get(self._config.precision, (5e-2, 0.3))
-        stored = 2e-3 if "float16" in key.variant else 1e-6
-        return 0.05 if key.group == "metrics" else max(by_precision[not forward], stored)
-
     def _other_reason(self) -> str:
         then, now = self._stored.provenance, self._pass.record.runs[0].provenance
         for key in ("factory_sha256", "preprocess_factory_sha256", "preprocessing"):
@@ -197,26 +193,12 @@ class _Comparison:
 
 
 def _gaps(ours: NDArray[Any], array: Array, rows: list[int]) -> Iterator[tuple[float, float]]:
-    """`_gap` for each row. Those of one number, of which a sweep has thousands, are taken together."""
+    """`row_gap` for each row. Those of one number, of which a sweep has thousands, are taken together."""
     if ours.ndim > 1 or array.ndim > 1:
-        return (_gap(values, array[row]) for values, row in zip(ours, rows, strict=True))
+        return (row_gap(values, array[row]) for values, row in zip(ours, rows, strict=True))
     first = min(rows)
     pair = np.array([ours, array[first : max(rows) + 1][np.subtract(rows, first)]], np.float64)
     finite = np.isfinite(pair)
     pair[~finite] = 0
     gaps = np.where(finite[0] == finite[1], np.abs(pair[0] - pair[1]), np.inf)
     return zip(gaps.tolist(), np.abs(pair).max(0).tolist(), strict=True)
-
-
-def _gap(ours: NDArray[Any], stored: NDArray[Any]) -> tuple[float, float]:
-    """The norm of the difference, and the larger norm. The stored row may have more padding."""
-    ours, stored = np.asarray(ours, np.float64), np.asarray(stored, np.float64)
-    if ours.ndim > stored.ndim:
-        return np.inf, 1.0
-    ours = ours.reshape((1,) * (stored.ndim - ours.ndim) + ours.shape)
-    shape = np.maximum(ours.shape, stored.shape).astype(int)
-    ours, stored = (np.pad(row, [(0, n) for n in shape - row.shape]) if row.ndim else row for row in (ours, stored))
-    if (np.isfinite(ours) != np.isfinite(stored)).any():
-        return np.inf, 1.0
-    ours, stored = (np.nan_to_num(row, posinf=0, neginf=0) for row in (ours, stored))
-    return float(np.linalg.norm(ours - stored)), float(max(np.linalg.norm(ours), np.linalg.norm(stored)))

@@ -1,6 +1,7 @@
 """One of the user's forward passes, and the gradients that their backward passes bring to it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,12 +71,17 @@ class CapturedCall:
         self.layers, self.wanted, self._repairs = layers, wanted, repairs
         self.recorder = Recorder(wanted, repairs, _on_the_way)
         self._is_one_of_several = self._backward_came = False
+        self._whole: dict[Key, Tensor] = {}  # the gradients of outputs that also feed their siblings
+        self.unread: set[str] = set(wanted)
+        self.dropped: dict[str, int] = {}  # how many calls before this one went unread, by layer
 
     def run(self, batch: Batch) -> Any:
         result = forward(self.layers, batch, [self._repairs, self.recorder])
-        self.called, self._count, self._mask = result.layers_called, len(batch), batch.mask
-        for probe in self.recorder.probes.values():
+        self.called, self._count, self._masks = result.layers_called, len(batch), batch.masks
+        for key, probe in self.recorder.probes.items():
             probe.zero.grad = None  # from a gradient that the model took for itself
+            if probe.edge is not None:
+                probe.edge.node.register_prehook(partial(_keep_whole, self._whole, key, probe.edge.output_nr))
         outputs = trees.tensors(result.output) if self.recorder.probes else []
         self._connected = {id(leaf_of(node)) for node in graph_nodes(outputs)}
         for tensor in outputs:
@@ -83,12 +89,18 @@ class CapturedCall:
                 tensor.grad_fn.register_prehook(self._note_backward)
         return result.output
 
+    def count_dropped(self, layer: str, earlier: "CapturedCall") -> None:
+        """`earlier` gives way to this call. One that had its backward pass was a step of training, and is no loss."""
+        if layer in earlier.unread and layer in earlier.called and not earlier._backward_came:
+            self.dropped[layer] = earlier.dropped.get(layer, 0) + 1
+
     def _note_backward(self, _: Any) -> None:
         self._backward_came = True
         if self.successor is not None:
             self.successor._is_one_of_several = True
 
     def read(self, layer: str) -> LayerResult:
+        self.unread.discard(layer)
         values = {key: value for key, value in self.recorder.values.items() if key.layer == layer}
         findings = {
             key: [self._in_own_loop(finding) for finding in found]
@@ -96,8 +108,8 @@ class CapturedCall:
             if key.layer == layer
         }
         for key, probe in self.recorder.probes.items():
-            if key.layer == layer and probe.zero.grad is not None:
-                values[key] = probe.to_value(probe.zero.grad)
+            if key.layer == layer and (gradient := self._whole.get(key, probe.zero.grad)) is not None:
+                values[key] = probe.to_value(gradient)
             elif key.layer == layer and not any(finding.skips for finding in findings.get(key, ())):
                 findings.setdefault(key, []).append(self._why_no_gradient(probe.zero))
         for found in findings.values():
@@ -105,6 +117,9 @@ class CapturedCall:
                 found.append(_NOT_REACHED)
         tensors = {key: self._by_sample(key, value, findings) for key, value in values.items()}
         caveats = [_ONE_OF_SEVERAL] if self._is_one_of_several else []
+        if self.dropped.get(layer) and not caveats:
+            detail = f"It is of the last of {self.dropped[layer] + 1} calls to the model; the others were never read."
+            caveats.append(Finding("calls_dropped", detail, "Read the trace after each call, or use hookrun.run."))
         if self._count > 1 and layer in self.diagnosis.batching.shuffled:
             caveats.append(self.diagnosis.batching.shuffled[layer])
         for key in tensors:
@@ -126,8 +141,8 @@ class CapturedCall:
         layout, found = self.diagnosis.layout(key), findings.setdefault(key, [])
         reordered = self._count > 1 and layout is not None and self.diagnosis.tensors[value_key(key)].reordered
         if layout and not reordered and (self._count == 1 or layout.fits(value.tensor, self._count)):
-            rows = layout.rows(value.tensor, self._count, None, value.sizes)
-            masked = rows.without_padding(self._mask).tensor
+            rows = layout.rows(value.tensor, self._count, self._masks, value.sizes)
+            masked = rows.without_padding().tensor
             if key.kind in GRADIENT_KINDS and not rows.axes.index("key") and _was_cleared(rows.tensor, masked):
                 found.append(_PADDING_USED)
                 return rows.tensor
@@ -141,6 +156,11 @@ class CapturedCall:
         found[:] = [finding for finding in found if finding.cause not in _SPLIT_ALONE]
         found.append(Finding([*causes, "data_dependent"][0], _WHOLE) if self.diagnosis.examined else _UNEXAMINED)
         return value.tensor
+
+
+def _keep_whole(kept: dict[Key, Tensor], key: Key, number: int, gradients: tuple[Any, ...]) -> None:
+    if (gradient := gradients[number]) is not None and not is_transformed(gradient):
+        kept[key] = gradient.detach() + kept.get(key, 0)
 
 
 def _was_cleared(tensor: Tensor, masked: Tensor) -> bool:

@@ -168,6 +168,8 @@ class _Session:
                 if went_elsewhere or (is_in_backward() and earlier.recorder.probes):
                     continue
                 earlier.successor = call
+                if not is_in_backward():
+                    call.count_dropped(layer, earlier)
             self._calls[layer] = call
             self._trace.hold(layer, partial(call.read, layer))
 

@@ -17,8 +17,9 @@ from hookrun.capturing.layers import Layers
 from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis import DryRuns
 from hookrun.diagnosis.dry import EXAMPLES, ModelRaised, fill_examples
+from hookrun.diagnosis.inputs import find_inputs
 from hookrun.tensors import trees
-from hookrun.tensors.batch import Arguments, Batch, Sample, real_positions
+from hookrun.tensors.batch import MAIN, Arguments, Batch, Sample, named_masks
 
 _MOST_TRIES = 24
 
@@ -33,11 +34,19 @@ class _Cut(NamedTuple):
 def as_batch(entry: Callable[..., Any], given: Arguments, sample_axis: int) -> Batch:
     """Its samples are only counted."""
     first = _first(given, sample_axis)
-    count, mask = _count(first, sample_axis), real_positions(_by_name(entry, given), ndim=2)
-    # With a cache, a mask also covers positions that are not in this call.
-    if mask is not None and not (isinstance(first, Tensor) and len(mask) == count and mask.shape[1] in first.shape):
-        mask = None
-    return Batch([Sample(row, str(row)) for row in range(count)], *given, None, mask)
+    count, named = _count(first, sample_axis), _by_name(entry, given)
+    masks = {name: (named[name] != 0) == flags_real for name, flags_real in _masks(named, count).items()}
+    masks = dict(zip([MAIN, *[*masks][1:]], masks.values(), strict=False))
+    return Batch([Sample(row, str(row)) for row in range(count)], *given, masks=masks)
+
+
+def _masks(named: dict[str, Any], count: int) -> dict[str, bool]:
+    """With a cache, a mask also covers positions that are not in this call, and so describes none of its tensors."""
+    sizes = {
+        size for name, value in named.items() if "mask" not in name for t in trees.tensors(value) for size in t.shape
+    }
+    fitting = {name for name, value in named.items() if isinstance(value, Tensor) and value.shape[:1] == (count,)}
+    return {n: sense for n, sense in named_masks(named, ndim=2).items() if n in fitting and named[n].shape[1] in sizes}
 
 
 @contextmanager
@@ -50,7 +59,7 @@ def dry_runs(layers: Layers, given: Arguments, sample_axis: int) -> Iterator[Dry
     half = torch.is_autocast_enabled(device.type) or any(
         p.is_floating_point() and p.dtype.itemsize < 4 for p in layers.model.parameters()
     )
-    dry = DryRuns(layers, [], lambda stacked: stacked, device, rounding=1e-2 if half else 1e-4)
+    dry = DryRuns(layers, [], lambda stacked: stacked, device, rounding=1e-2 if half else 1e-4, strips=False)
 
     def use(cuts: dict[str, _Cut]) -> None:
         dry.examples, dry.place = _examples(batch, cuts), partial(_refill, given, cuts)
@@ -63,8 +72,18 @@ def dry_runs(layers: Layers, given: Arguments, sample_axis: int) -> Iterator[Dry
                 dry.run(dry.examples[: 2 + (len(batch) == 2)], Repairs(), graph=torch.is_grad_enabled())
                 break
         else:
-            use(ways[0])
+            use(cuts := ways[0])
+        dry.inputs = find_inputs(dry, _names(layers.entry, given, cuts, len(batch)), reads_any_marker=False)
         yield dry
+
+
+def _names(entry: Callable[..., Any], given: Arguments, cuts: dict[str, _Cut], count: int) -> dict[str, str]:
+    """What the user's call names each tensor of an example. A mask that the batch does not count gets no name."""
+    named = _by_name(entry, given)
+    known = {id(value): name for name, value in named.items() if "mask" not in name or name in _masks(named, count)}
+    leaves = trees.leaves(given.flat())
+    names = [known.get(id(leaves.get(path)), "") for path, cut in cuts.items() for _ in cut.rows]
+    return {f".0.{number}": name for number, name in enumerate(names)}
 
 
 def _first(given: Arguments, sample_axis: int) -> Tensor | PackedSequence | None:

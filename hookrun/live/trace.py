@@ -8,7 +8,7 @@ from torch import Tensor
 from hookrun.common.causes import Finding, Tally
 from hookrun.common.messages import did_you_mean
 from hookrun.common.records import GRADIENT_KINDS, Findings, Key
-from hookrun.common.verdicts import ReportRow, count_calls, module_name, report_rows, site_name
+from hookrun.common.verdicts import ReportRow, count_calls, escaped, module_name, report_rows, site_name
 from hookrun.store import NotStored
 
 _NOT_RUN = Finding("never_called", "It has not run in this block.", "Call the model inside the with block.", True)
@@ -81,9 +81,9 @@ class Trace(Mapping[str, LayerTrace]):
         if name not in self.layers:
             raise NotStored(f"The layer {site!r} was not asked for.{did_you_mean(site, self.layers)}")
         sites = self._sites(name)
-        if (escaped := site.replace("/", "%2F")) not in sites:
+        if (stored := escaped(site)) not in sites:
             raise NotStored(f"{name} is called {len(sites)} times a pass. Name one of {', '.join(sites)}.")
-        return sites[escaped]
+        return sites[stored]
 
     def _sites(self, name: str) -> dict[str, LayerTrace]:
         layer = self.layers[name]

@@ -28,7 +28,7 @@ def last_attention_layer(setup: Setup, target: Target) -> str:
 
 
 def last_layer_reaching_target(setup: Setup, target: Target) -> str:
-    """The last layer whose positions reach the target. A vision transformer's last few feed only its class token."""
+    """The last layer that depends on the input and whose positions reach the target, as not only a class token does."""
     running = _running(setup)
     for layers in (running[-_LAST_FEW:], running) if len(running) > _LAST_FEW else (running,):
         wanted = dict.fromkeys(layers, ("activation", "gradient"))
@@ -37,6 +37,7 @@ def last_layer_reaching_target(setup: Setup, target: Target) -> str:
             rows = engine.first_example()[0].tensors
         order = {call: position for position, call in enumerate(diagnosis.returned)}
         keys = sorted((k for k in rows if k.kind == "activation"), key=lambda k: order.get((k.layer, k.call), -1))
+        keys = [key for key in keys if key not in diagnosis.tensors or diagnosis.tensors[key].varies] or keys
         spread = [key for key in keys if _per_position(rows[key]).numel() > 1]
         gradients = {key: rows.get(key._replace(name="gradient" + key.path)) for key in spread}
         reaching = [key for key, found in gradients.items() if found and _per_position(found).count_nonzero() > 1]

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from hookrun.capturing.restore import preserved
+from hookrun.capturing.restore import in_mode, preserved
 from hookrun.common.messages import log
 from hookrun.common.records import GRADIENT_KINDS, Key
 from hookrun.common.schema import Config
@@ -54,16 +53,15 @@ class Placement:
                     # cuDNN's recurrent kernels have no backward pass in eval mode.
                     stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
                     torch.backends.cudnn.enabled = False
-            (model.double() if self.dtype == torch.float64 else model.float()).to(self.device).train(self._training)
+            (model.double() if self.dtype == torch.float64 else model.float()).to(self.device)
+            stack.enter_context(in_mode(model, self._training))
             yield
 
     def autocast(self, enabled: bool) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.half) if enabled and self.half else ExitStack()
 
     def place(self, batch: Batch) -> Batch:
-        batch = batch.map_inputs(self._upload)
-        labels, mask = (None if tensor is None else self._upload(tensor) for tensor in (batch.labels, batch.mask))
-        return replace(batch, labels=labels, mask=mask)
+        return batch.map_tensors(self._upload)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype

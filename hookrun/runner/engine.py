@@ -1,7 +1,7 @@
 """The real forward and backward passes, checked against what the dry runs led us to expect."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,26 +13,30 @@ from torch import Tensor
 from hookrun.capturing.forward import CallName, Tap, forward
 from hookrun.capturing.layers import Layers
 from hookrun.capturing.repairs import Repairs
+from hookrun.capturing.restore import ModelState, contents_kept
 from hookrun.capturing.rewrites import Rewrites
-from hookrun.capturing.taps import EarlyStop, Recorder, Wanted
+from hookrun.capturing.taps import EarlyStop, PathTrace, Recorder, Wanted
 from hookrun.capturing.torch_private import is_overwritten_saved_tensor
 from hookrun.capturing.values import Value
 from hookrun.common.causes import Finding, skips
 from hookrun.common.messages import log
-from hookrun.common.records import GRADIENT_KINDS, Findings, Key, Noted, by_key, by_layer_and_kind
+from hookrun.common.records import ALONE, GRADIENT_KINDS, Findings, Key, Noted, by_key, by_layer_and_kind
 from hookrun.diagnosis import Diagnosis
+from hookrun.diagnosis.batching import RANDOM
 from hookrun.diagnosis.dry import difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
 from hookrun.runner.device import RangeGuard, is_out_of_memory
 from hookrun.runner.setup import Setup
 from hookrun.tensors.axes import Layout, SampleTensor
-from hookrun.tensors.batch import Batch, Sample, collate
-from hookrun.tensors.seeding import sample_seed, seeded
+from hookrun.tensors.batch import Batch, Sample
+from hookrun.tensors.inputs import collate, stripped
+from hookrun.tensors.seeding import generator_states, sample_seed, seeded
 
 _MISPLACED = Finding(
     "batch_axis", "In a later batch its rows did not follow their samples, which were then run one at a time."
 )
+_TOO_SHORT = Finding("padding_counted", "The model does not take a sample without its padding, which was left on.")
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,18 @@ class Strategy:
     batch_limit: int = 1 << 30  # the largest batch that is known to work
     half: bool = False
     rewrites: Rewrites | None = None
-    stop_after: CallName | None = None
+    stop_after: CallName | None = None  # where it is set, the pass gives no predictions
+    shortcuts: bool = True  # False turns off the rewrites and the early stop
+    strips: bool = True  # a sample alone is run without its padding
+    seed_offset: int = 0
+
+    @property
+    def has_shortcuts(self) -> bool:
+        return self.shortcuts and bool(self.rewrites or self.stop_after)
+
+    def with_caution(self, level: int, diagnosis: Diagnosis) -> "Strategy":
+        is_alone = level >= ALONE and diagnosis.batching.accepts_batch_of_one
+        return replace(self, shortcuts=not level, batch_limit=1 if is_alone else self.batch_limit)
 
     @classmethod
     def plain(cls, diagnosis: Diagnosis) -> "Strategy":
@@ -64,6 +79,8 @@ class BatchResult:
     scores: Tensor | None  # (sample, class)
     target: Tensor | None
     findings: Findings = field(default_factory=dict)  # what the dry runs did not foresee
+    path: Hashable = None  # the lines of the model that ran, where values steer it
+    drew: bool = False  # random numbers
     shared: dict[object, Any] = field(default_factory=dict)  # work that several outputs need
 
     @property
@@ -83,6 +100,10 @@ class _Unforeseen(Exception):
     """A batch that cannot be split into samples in the way that the dry runs showed."""
 
 
+class _Aliased(Exception):
+    """The model relies on the outputs of these layers not being copies."""
+
+
 class Engine:
     """Runs batches. Within its `with` block the parameters are frozen, so that the graph starts at the first probe."""
 
@@ -96,6 +117,9 @@ class Engine:
         self._withheld = {key for each in findings for key, found in each.items() if _cannot_be_split(found)}
         self._findings: Noted = []
         self._stopping = threading.Event()
+        self._undo_writes = setup.dry.undo_writes
+        self._is_replica = False  # which shares torch's generators with another thread
+        self._stoppable = {diagnosis.model.input_shapes}  # for which a whole pass made the calls that were foreseen
 
     def __enter__(self) -> Self:
         repairs = self.strategy.repairs
@@ -103,16 +127,19 @@ class Engine:
         self._frozen = [
             p.requires_grad_(False) for p in self.layers.model.parameters() if p.requires_grad and can_freeze
         ]
+        self._state = ModelState(self.layers.model)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._reset()
         for parameter in self._frozen:
             parameter.requires_grad_(True)
 
     def replica(self, layers: Layers, stopping: threading.Event) -> "Engine":
         """For another thread, with a copy of the model. It gives up once `stopping` is set."""
         replica = Engine(self.setup, self.wanted, self.diagnosis, self.strategy)
-        replica.layers, replica._stopping = layers, stopping
+        replica.layers, replica._stopping, replica._state = layers, stopping, ModelState(layers.model)
+        replica._is_replica = True
         return replica
 
     def first_example(self) -> list[BatchResult]:
@@ -123,8 +150,8 @@ class Engine:
         while samples:
             part = samples[: self.strategy.batch_limit]
             try:
-                results = self.run(part, self.strategy)
-                self._cross_check(results)
+                results = self._run_as_it_can(part)
+                self._check_order(results)
             except Exception as error:
                 self.strategy = self._after(error, part)
                 continue
@@ -134,27 +161,46 @@ class Engine:
             yield results
             samples = samples[len(part) :]
 
+    def batch(self, samples: Sequence[Sample], strips: bool = True) -> Batch:
+        return self.placement.place(collate(samples, self.setup.dry.inputs, strips))
+
     def run(
         self, samples: Sequence[Sample], strategy: Strategy, predicted: Tensor | None = None, taps: Sequence[Tap] = ()
     ) -> list[BatchResult]:
         """One forward pass, and a backward pass for each variant. `predicted` fixes the classes of that target."""
-        batch, diagnosis = self.placement.place(collate(samples)), self.diagnosis
-        recorder = Recorder(self.wanted, strategy.repairs)
-        # A layer that is called again and again may be called more often for an input of another size.
-        may_stop = self._is_like_examples(batch) or len(self.wanted) >= len(diagnosis.returned)
+        results = self.run_batch(self.batch(samples, strategy.strips), strategy, predicted, taps)
+        if strategy.half and (spoilt := self.range_guard.spoilt(_all_tensors(results))):
+            results = self.run(samples, replace(strategy, half=False), predicted, taps)
+            self.range_guard.note_exact(spoilt, _all_tensors(results))
+        return results
+
+    def run_batch(
+        self, batch: Batch, strategy: Strategy, predicted: Tensor | None = None, taps: Sequence[Tap] = ()
+    ) -> list[BatchResult]:
+        diagnosis, recorder, device = self.diagnosis, Recorder(self.wanted, strategy.repairs), self.placement.device
+        # A layer may be called more often for an input of another size, so each size is first seen to its end.
+        may_stop = strategy.shortcuts and batch.shapes in self._stoppable
         stop = [EarlyStop(strategy.stop_after)] if strategy.stop_after and may_stop else []
-        with self.running(batch, diagnosis.needs_graph):
+        keeps_fast_path = diagnosis.model.has_fast_path and not strategy.repairs.native_attention_off
+        trace = [PathTrace()] if diagnosis.batching.data_dependent and not keeps_fast_path else []
+        self._reset()
+        with self.running(batch, diagnosis.needs_graph, strategy.seed_offset):
+            before = generator_states(device)
             with self.placement.autocast(strategy.half):
-                output = forward(self.layers, batch, [*self.taps(batch, strategy), *taps, recorder, *stop]).output
+                every = [*self.taps(batch, strategy), *trace, *taps, recorder, *stop]
+                output, returned = forward(self.layers, batch, every)
+            drew = not self._is_replica and before != generator_states(device)
+            if recorder.aliased:
+                raise _Aliased(recorder.aliased)
+            if output is not None and strategy.stop_after:
+                self._stoppable |= {batch.shapes} if returned == diagnosis.returned else set()
+                output = None
             values = self._by_sample(recorder.values, batch)
             results = [
                 self._read_out(variant, batch, output, recorder, values, strategy.half, predicted)
                 for variant in range(len(diagnosis.targets))
             ]
-        if strategy.half and (spoilt := self.range_guard.spoilt(_all_tensors(results))):
-            results = self.run(samples, replace(strategy, half=False), predicted, taps)
-            self.range_guard.note_exact(spoilt, _all_tensors(results))
-        return results
+        return [replace(each, drew=drew, path=frozenset(trace[0].steps) if trace else None) for each in results]
 
     def halve_batches(self, above: int) -> bool:
         """After memory ran out. False if the batches were no larger than `above` anyway."""
@@ -165,19 +211,40 @@ class Engine:
 
     def taps(self, batch: Batch, strategy: Strategy) -> list[Tap]:
         """Those that every pass of the batch starts with."""
-        if strategy.rewrites is None:
+        if strategy.rewrites is None or not strategy.shortcuts:
             return [strategy.repairs]
         return [strategy.repairs, strategy.rewrites.tap(strategy.half, self._is_like_examples(batch))]
 
     @contextmanager
-    def running(self, batch: Batch, graph: bool) -> Iterator[None]:
-        """The seed and the graph mode for work on a batch."""
+    def running(self, batch: Batch, graph: bool, seed_offset: int = 0) -> Iterator[None]:
+        """The seed and the graph mode for work on a batch, with the model's state as it came."""
         if self._stopping.is_set():
             raise RunFailed("Stopped.")
-        seed = sample_seed(self.seed, -1 - batch.samples[0].index)  # apart from the seeds of the samples' loading
+        if self.diagnosis.batching.keeps_state:
+            self._state.restore()
+        seed = sample_seed(self.seed + seed_offset, -1 - batch.samples[0].index)  # apart from those of the loading
         graph = graph or self.strategy.repairs.keep_graph
         with seeded(seed, self.placement.device), torch.inference_mode(False), torch.set_grad_enabled(graph):
             yield
+
+    def _reset(self) -> None:
+        """Put back what the last batch left in the model. Where the dry runs saw nothing left, a quick look serves."""
+        keeps_state = self.diagnosis.batching.keeps_state
+        if self._state.restore(thorough=keeps_state) or keeps_state:
+            self._undo_writes()
+
+    def _run_as_it_can(self, samples: Sequence[Sample]) -> list[BatchResult]:
+        try:
+            results = self.run(samples, self.strategy)
+        except RuntimeError as error:
+            has_padding = len(samples) == 1 and stripped(samples[0], self.setup.dry.inputs) is not samples[0]
+            if not has_padding or self.strategy.rewrites or is_out_of_memory(error) or isinstance(error, HookrunError):
+                raise
+            results = self.run(samples, replace(self.strategy, strips=False))
+            self._findings += [(key, _TOO_SHORT) for key in results[0].tensors]
+        if results[0].drew and not self.diagnosis.batching.draws:
+            self._findings += [(key, RANDOM) for key in results[0].tensors]
+        return results
 
     def _read_out(
         self,
@@ -193,7 +260,7 @@ class Engine:
         if facts.needs_graph:
             target, scale = facts.readout.values(output, batch, predicted), self.range_guard.gradient_scale(half)
             keys, more_follow = recorder.probes.keys() - facts.failing, variant + 1 < len(self.diagnosis.targets)
-            for key, (gradient, sizes) in recorder.gradients(target.sum() * scale, keys, more_follow).items():
+            for key, (gradient, sizes, _) in recorder.gradients(target.sum() * scale, keys, more_follow).items():
                 gradients[key] = Value(gradient.float() / scale if scale != 1 else gradient, sizes)
         if self._can_split(batch) and {*recorder.values, *gradients} - self._withheld != self._expected[variant]:
             raise _Unforeseen
@@ -220,6 +287,10 @@ class Engine:
                 ) from None
             log.warning("Out of memory with %d samples a batch; going on with %d.", len(samples), len(samples) // 2)
             return replace(strategy, batch_limit=len(samples) // 2)
+        if isinstance(error, _Aliased):
+            return replace(
+                strategy, repairs=replace(strategy.repairs, aliased=strategy.repairs.aliased | error.args[0])
+            )
         if strategy.rewrites is not None and not isinstance(error, _Unforeseen):
             log.info("The model took an unforeseen path, so it runs without rewrites from here on.")
             return replace(strategy, rewrites=None)
@@ -233,18 +304,19 @@ class Engine:
         raise RunFailed(f"On the sample {samples[0].id!r} the model raised {explain(error)}.") from error
 
     def _is_like_examples(self, batch: Batch) -> bool:
-        return tuple(tensor.shape[1:] for tensor in batch.inputs) == self.diagnosis.model.input_shapes
+        return batch.shapes == self.diagnosis.model.input_shapes
 
     def _can_split(self, batch: Batch) -> bool:
         return len(batch) > 1 and self.diagnosis.batching.accepts_batch_of_one
 
     def _by_sample(self, values: dict[Key, Value], batch: Batch) -> dict[Key, SampleTensor]:
         count, same_input = len(batch), self._is_like_examples(batch)
-        picture, usual, zoom = batch.samples[0].picture_size(), self.diagnosis.model.picture, (1.0, 1.0)
-        if picture and usual:
-            zoom = (picture[0] / usual[0], picture[1] / usual[1])
+        usual, zoom = self.diagnosis.model.picture, (1.0, 1.0)
+        if usual:
+            size = next(each for each in self.setup.dry.inputs if each.is_picture).picture_size(batch.samples[0])
+            zoom = (size[0] / usual[0], size[1] / usual[1])
         found = {}
-        for key, (tensor, sizes) in values.items():
+        for key, (tensor, sizes, _) in values.items():
             layout = self.diagnosis.layout(key) or Layout.guess(tensor)
             if key in self._withheld:
                 continue
@@ -252,26 +324,23 @@ class Engine:
                 if self._can_split(batch):
                     raise _Unforeseen
             elif tensor.numel():  # an empty tensor means that the sample was routed elsewhere
-                found[key] = layout.rows(tensor, count, batch.mask, sizes, zoom)
+                found[key] = rows = layout.rows(tensor, count, batch.masks, sizes, zoom).without_padding()
+                if len(rows.masks) < len(layout.axes.follow("same", "strided")) and self._can_split(batch):
+                    raise _Unforeseen
         return found
 
-    def _cross_check(self, results: list[BatchResult]) -> None:
-        """Where values steer the model, shapes cannot vouch for a batch, so some of it is run again in other company.
-
-        That is all of it backwards if the model may reorder its samples, and otherwise one sample alone.
-        """
+    def _check_order(self, results: list[BatchResult]) -> None:
+        """Where values may decide the samples' order, shapes cannot vouch for a batch, so it is run again backwards."""
         batching, first, samples = self.diagnosis.batching, results[0], results[0].batch.samples
-        if not batching.data_dependent or len(samples) == 1 or batching.coupled or batching.random:
+        if not batching.may_reorder or len(samples) == 1 or batching.coupled or batching.random:
             return
-        positions = list(reversed(range(len(samples))))[: None if batching.may_reorder else 1]
-        predicted = None if first.predicted is None else first.predicted[positions]
-        again = self.run([samples[position] for position in positions], self.strategy, predicted)[0].tensors
+        with contents_kept(self.setup.dry.hook_variables):
+            predicted = None if first.predicted is None else first.predicted.flip(0)
+            again = self.run(samples[::-1], self.strategy, predicted)[0].tensors
         misplaced = []
         for key, rows in first.tensors.items():
-            theirs = again[key].tensor if key in again else torch.empty(0)
-            ours = rows.tensor[positions][tuple(map(slice, theirs.shape))] if key in again else rows.tensor
             limit = 0.25 if self.strategy.half else 0.1 if key.kind in GRADIENT_KINDS else 10 * self.placement.rounding
-            if difference(ours, theirs) > limit:
+            if key not in again or difference(rows.tensor.flip(0), again[key].tensor) > limit:
                 misplaced.append((key, _MISPLACED))
         if misplaced:
             self._findings += misplaced
@@ -283,4 +352,4 @@ def _all_tensors(results: Iterable[BatchResult]) -> Iterator[tuple[Key, Tensor]]
 
 
 def _cannot_be_split(findings: Sequence[Finding]) -> bool:
-    return any(finding.skips and finding.cause == "no_batch_axis" for finding in findings)
+    return any(finding.skips and finding.cause in ("no_batch_axis", "unsplit") for finding in findings)

@@ -44,7 +44,7 @@ def choose_rewrites(engine: Engine, plain: Sequence[BatchResult]) -> RewriteOpti
     for options in _candidates(engine.diagnosis, engine.setup):
         try:
             rewrites = planned_rewrites(engine, options)
-            errors = distances(engine.run(plain[0].batch.samples, replace(engine.strategy, rewrites=rewrites)), plain)
+            errors = distances(engine.run(engine.first_samples, replace(engine.strategy, rewrites=rewrites)), plain)
         except HookrunError:
             raise
         except Exception:  # such as `view` on a channels-last tensor
@@ -58,10 +58,11 @@ def choose_rewrites(engine: Engine, plain: Sequence[BatchResult]) -> RewriteOpti
 
 
 def planned_rewrites(engine: Engine, options: RewriteOptions) -> Rewrites:
-    """Planned on one pass over the first example, and kept for as long as the model is."""
+    """Planned on another example than the one that they are tried on, and kept for as long as the model is."""
     if options not in engine.setup.derived:
         rewrites = Rewrites(options)
-        engine.run(engine.first_samples, replace(engine.strategy, half=False), taps=[rewrites.planner()])
+        others = engine.setup.examples[-len(engine.first_samples) :]
+        engine.run(others, replace(engine.strategy, half=False), taps=[rewrites.planner()])
         if engine.diagnosis.batching.data_dependent:  # what follows a layer may then differ from batch to batch
             rewrites.keep_operations_apart()
         engine.setup.derived[options] = rewrites
@@ -73,7 +74,7 @@ def _candidates(diagnosis: Diagnosis, setup: Setup) -> Iterator[RewriteOptions]:
     config, repairs, device = setup.config, diagnosis.repairs, setup.placement.device.type
     if config.modes.fast_path != "auto" or config.precision == "float64" or not config.modes.eval:
         return
-    if diagnosis.batching.random or repairs.keep_graph or repairs.force_grad:
+    if diagnosis.batching.random or diagnosis.batching.keeps_state or repairs.keep_graph or repairs.force_grad:
         return
     if diagnosis.model.largest_bytes < _WORTH_REWRITING or setup.model_bytes > _LARGEST_TO_COPY:
         return
@@ -138,7 +139,8 @@ def suits_replicas(setup: Setup, diagnosis: Diagnosis) -> bool:
         setup.config.model.trust_remote_code or setup.samples.runs_user_code or bool(installed_hooks(setup.layers))
     )
     on_cpu = setup.placement.device.type == "cpu"
-    return on_cpu and from_library and not runs_foreign_code and not diagnosis.repairs.copy_saved
+    changes_shared = diagnosis.repairs.copy_saved or (diagnosis.needs_graph and bool(diagnosis.repairs.several))
+    return on_cpu and from_library and not runs_foreign_code and not changes_shared
 
 
 def on_replicas(

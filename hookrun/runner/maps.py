@@ -15,7 +15,7 @@ from hookrun.attribution.methods import METHODS, Method, MethodInputs, find_meth
 from hookrun.capturing.taps import Wanted
 from hookrun.common.causes import CAUSES, Finding, skips
 from hookrun.common.messages import log
-from hookrun.common.patterns import ROOT
+from hookrun.common.patterns import ROOT, as_override
 from hookrun.common.records import Column, Findings, Key, gradient_key
 from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
@@ -101,7 +101,7 @@ class Maps(Output):
         if faults and ("better layer", target) not in derived:
             derived["better layer", target] = last_layer_reaching_target(engine.setup, target)
         better = derived.get(("better layer", target), self.layer)
-        advice = {key: [replace(fault, fix=f"layers=[{better}]")] for key, fault in faults.items()}
+        advice = {key: [replace(fault, fix=as_override([better]))] for key, fault in faults.items()}
         return self._computed(made, result), {} if better == self.layer else advice
 
     def _objection(self, setup: Setup, diagnosis: Diagnosis) -> str | None:
@@ -185,7 +185,7 @@ class Maps(Output):
             given = MethodInputs(
                 values=[tensors[source] for source in sources],
                 gradients=[tensors.get(gradient_key(source)) or _zeros(tensors[source]) for source in sources],
-                mask=result.batch.mask,
+                masks=result.batch.masks,
                 reads_last_token=engine.diagnosis.model.picture is None and not setup.model.has_class_token,
                 function=partial(_function, result, engine),
                 layer=engine.layers[key.layer] if key.layer else None,
@@ -229,14 +229,16 @@ class Maps(Output):
             derived[fresh_weights] = fresh_weights(model, engine.seed, engine.placement.device)
         # Rewrites hold copies of the real weights.
         untrained = Engine(engine.setup, engine.wanted, engine.diagnosis, replace(engine.strategy, rewrites=None))
-        with with_weights(model, derived[fresh_weights]):
+        with with_weights(model, derived[fresh_weights]), untrained:
             if fresh_weights not in result.shared:
-                results = untrained.run(result.batch.samples, untrained.strategy, result.predicted)
+                results = untrained.run(
+                    (result.batch.stored or result.batch).samples, untrained.strategy, result.predicted
+                )
                 result.shared[fresh_weights] = results[self.variant]
             blind = self._maps(result.shared[fresh_weights], untrained)
         return {
             _metric_key(key, "randomization"): metrics.rank_correlation(
-                comparable(rows), comparable(blind[key]), result.batch.mask
+                comparable(rows), comparable(blind[key]), _main_mask(rows)
             )
             for key, rows in maps.items()
             if key in blind
@@ -306,6 +308,10 @@ def _fault(values: NDArray[Any], fix: str) -> Finding | None:
     if flat.shape[1] > 1 and (lows == highs).any():
         return Finding("constant_map", "The map is the same at every position for at least one sample.", fix)
     return None
+
+
+def _main_mask(rows: SampleTensor) -> Tensor | None:
+    return next(iter(rows.masks.values()), None)
 
 
 def _metric_key(of_map: Key, metric: str) -> Key:

@@ -12,22 +12,24 @@ from torch import Tensor
 
 from hookrun.capturing.taps import Wanted
 from hookrun.common.causes import Finding
-from hookrun.common.records import GRADIENT_KINDS, NO_LABEL, PREVIEW, Column, Findings, Key
+from hookrun.common.records import EVERY_ROW, GRADIENT_KINDS, NO_LABEL, PREVIEW, Column, Findings, Key
 from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
 from hookrun.runner.engine import BatchResult, Engine
 from hookrun.runner.setup import Setup
-from hookrun.tensors.axes import SampleTensor
+from hookrun.tensors.axes import POSITIONS, Axes, Follows, SampleTensor
+from hookrun.tensors.batch import MAIN, Batch
 from hookrun.tensors.reductions import REDUCED_KINDS, objection, reduce_rows
 from hookrun.tensors.targets import BadLabel
 
 PREVIEWS, _PREVIEW_SIDE = 16, 224
 _PADDING_COUNTED = Finding(
     "padding_counted",
-    "The model masks some positions, but the data does not say which, so the reduction counts them all.",
+    "Some of its positions may be padding, but nothing says which, so the reduction counts them all.",
     "Give the data an attention_mask that the model takes, or use reduce=none.",
 )
+_KEPT_WHOLE = Finding("no_positions", "Unlike the layer's other tensors it has no positions, and is stored whole.")
 
 
 class Form(NamedTuple):
@@ -119,6 +121,11 @@ def sample_key(name: str) -> Key:
     return Key("", 0, name, "samples")
 
 
+def along_main(tensor: Tensor, batch: Batch) -> SampleTensor:
+    """A value for each position of the main sequence."""
+    return SampleTensor(tensor, Axes(("token",), True, follows=(Follows(0, MAIN, "same"),))).masked_by(batch.masks)
+
+
 def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
     """What a reader needs to lay a picture's tokens out again."""
     return {"grid": rows.axes.grid, "prefix_tokens": rows.axes.prefix} if rows.axes.grid else {}
@@ -132,8 +139,12 @@ class SampleColumns(Output):
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
         return [cls()]
 
+    def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
+        return {EVERY_ROW: [*setup.model.caveats, *setup.samples.caveats]}
+
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
-        samples = result.batch.samples
+        batch = result.batch.stored or result.batch
+        samples = batch.samples
         columns: dict[str, Computed | Column] = {
             "id": _texts([sample.id for sample in samples]),
             "digest": _texts([sample.digest for sample in samples]),
@@ -145,7 +156,7 @@ class SampleColumns(Output):
             padded = [[*(sample.tokens or ()), *[""] * (longest - len(sample.tokens or ()))] for sample in samples]
             columns["tokens"] = _texts(padded, "token")
         if result.batch.mask is not None:
-            columns["mask"] = Computed(SampleTensor.plain(result.batch.mask, "token"))
+            columns["mask"] = Computed(along_main(result.batch.mask, result.batch))
         others = engine.setup.samples.stored_columns([sample.index for sample in samples])
         columns |= {name: Column(values) for name, values in others.items()}
         return {sample_key(name): column for name, column in columns.items()}
@@ -173,7 +184,10 @@ class Predictions(Output):
             tokenizer = engine.setup.model.input_spec.tokenizer
             if result.scores.shape[1] >= getattr(tokenizer, "vocab_size", math.inf):
                 columns["predicted_token"] = _texts([tokenizer.decode([token]) for token in predicted.tolist()])
-            columns["prediction"] = Computed(SampleTensor.plain(predicted))
+            classes = predicted.masked_fill(result.scores.isnan().any(1), NO_LABEL)
+            columns["prediction"] = Computed(SampleTensor.plain(classes), inspect=_no_class)
+            confidence = result.scores.softmax(1).gather(1, predicted[:, None])[:, 0]
+            columns["confidence"] = Computed(SampleTensor.plain(confidence.to(engine.placement.dtype)))
         if result.target is not None:
             columns["target"] = Computed(SampleTensor.plain(result.target.to(engine.placement.dtype)))
         return {sample_key(name): column for name, column in columns.items()}
@@ -195,7 +209,8 @@ class Previews(Output):
         if not to_picture or not places or not samples[0].picture_size():
             return {}
         # From the samples, since the model may have written to the batch.
-        pictures = torch.stack([to_picture(samples[place].inputs[0].float()) for place in places])
+        shown = (samples[place].picture for place in places)
+        pictures = torch.stack([to_picture(picture.float()) for picture in shown if picture is not None])
         return {PREVIEW: Column(_thumbnails(pictures).cpu().numpy(), ("channel", "height", "width"), places=places)}
 
 
@@ -229,26 +244,37 @@ class LayerTensors(Output):
     def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
         findings = diagnosis.targets[self.variant or 0].findings_at(self.layer, self.kind)
         model = diagnosis.model
-        is_unmarked = model.masks and setup.examples[0].mask is None and not model.picture and self.reduce != "cls"
+        is_unmarked = model.masks_unmarked and not model.picture
+        layouts = filter(None, map(diagnosis.layout, findings))
+        has_positions = any(layout.axes.index(*POSITIONS) for layout in layouts)
         for key, found in findings.items() if self.reduce != "none" else ():
             if (layout := diagnosis.layout(key)) is None:
                 continue
-            if reason := objection(self.reduce, layout.axes, setup.model.has_class_token):
+            reason = objection(self.reduce, layout, setup.model.has_class_token)
+            if reason and has_positions and not layout.axes.index(*POSITIONS):
+                found.append(_KEPT_WHOLE)
+            elif reason:
                 raise BadInput(
                     f"reduce={self.reduce} does not fit the {key.name} of {self.typed}, "
                     f"whose shape is {layout.describe()}: {reason}."
                 )
             has_sizes = any(finding.cause in ("nested_tensor", "ragged") for finding in found)
-            if is_unmarked and layout.axes.index("token") and not has_sizes:
+            is_unknown = (is_unmarked and layout.axes.index("token") and not has_sizes) or layout.axes.follow("unsure")
+            if is_unknown and self.reduce != "cls":
                 found.append(_PADDING_COUNTED)
         return findings
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
         columns = {}
         for key in result.keys(self.layer, self.kind):
-            rows = reduce_rows(result.tensors[key], self.reduce, result.batch.mask)
+            rows = reduce_rows(result.tensors[key], self.reduce)
             columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows))
         return columns
+
+
+def _no_class(classes: NDArray[Any]) -> Finding | None:
+    detail = f"The logits hold a NaN for some samples, whose prediction is {NO_LABEL}."
+    return Finding("not_finite", detail) if (classes == NO_LABEL).any() else None
 
 
 def _texts(texts: Sequence[Any], *axes: str) -> Column:

@@ -1,15 +1,17 @@
 """From the outputs of a batch, on the device, to the chunk that the store takes."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hookrun.common.causes import Finding
-from hookrun.common.records import Chunk, Column, Key
+from hookrun.common.records import MASKS, SEQUENCE_AXES, Chunk, Column, Key
 from hookrun.runner.device import Placement
 from hookrun.runner.outputs import Computed
+from hookrun.tensors.batch import MAIN, Batch
 
 _OUT_OF_RANGE = Finding(
     "float16_range", "Some values overflow or vanish in float16, so it is stored as float32.", "dtype=float32"
@@ -22,8 +24,11 @@ class _Cast(NamedTuple):
     spoilt: Tensor | None = None  # whether the cast to float16 lost the values
 
 
-def pack(chunk: Chunk, columns: Mapping[Key, Computed | Column], placement: Placement) -> Callable[[], Chunk]:
+def pack(
+    chunk: Chunk, columns: Mapping[Key, Computed | Column], placement: Placement, batch: Batch
+) -> Callable[[], Chunk]:
     """Casts on the device and starts the copy. The function returned waits for it, and fills `chunk`."""
+    columns = {key: _as_stored(each, batch) if isinstance(each, Computed) else each for key, each in columns.items()}
     pending = {key: (column, _cast(column)) for key, column in columns.items() if isinstance(column, Computed)}
     wait = placement.download(list(_present(tensor for _, cast in pending.values() for tensor in cast)))
 
@@ -44,6 +49,22 @@ def pack(chunk: Chunk, columns: Mapping[Key, Computed | Column], placement: Plac
         return chunk
 
     return finish
+
+
+def _as_stored(column: Computed, batch: Batch) -> Computed:
+    """At the dataset's positions. The axes that `samples/mask` does not describe get their real sizes."""
+    rows = column.rows.with_margins(batch.margins)
+    main = {each.axis for each in rows.axes.follow("same") if each.input == MAIN}
+    others = [each.axis for each in rows.axes.follow("same", "strided") if each.axis not in main]
+    sizes, attrs = rows.sizes, column.attrs
+    for axis in (axis for axis in others if axis + 1 in rows.masks):
+        if sizes is None:
+            sizes = rows.tensor.new_tensor(rows.tensor.shape[1:], dtype=torch.int64).repeat(len(rows.tensor), 1)
+        flags, sizes = rows.masks[axis + 1], sizes.clone()
+        sizes[:, axis] = (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(1)
+    if batch.mask is not None and main != {at - 1 for at in rows.axes.index(*SEQUENCE_AXES)}:
+        attrs = {**attrs, MASKS: ["mask" if axis in main else "" for axis in range(rows.tensor.ndim - 1)]}
+    return column._replace(rows=replace(rows, sizes=sizes), attrs=attrs)
 
 
 def _present(tensors: Iterable[Tensor | None]) -> Iterable[Tensor]:

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import torch
 
-from hookrun.common.records import Chunk, Column, Key
+from hookrun.common.causes import CAUSES, Finding
+from hookrun.common.records import EVERY_ROW, Caution, Chunk, Column, Key
 from hookrun.data import load_samples
 from hookrun.errors import UnreadableSample
 from hookrun.runner import fast
-from hookrun.runner.engine import Engine
+from hookrun.runner.audit import Audit
+from hookrun.runner.engine import BatchResult, Engine
 from hookrun.runner.outputs import Computed
 from hookrun.runner.packing import pack
 from hookrun.runner.plan import Pass, tagged
@@ -20,37 +23,56 @@ from hookrun.tensors.batch import Sample
 Fetch = Callable[[], Chunk]  # waits for a batch's results to arrive from the device; any thread may call it
 
 
-def chunks(planned: Pass, indices: Sequence[int]) -> Generator[Fetch, None, None]:
-    """Compute the samples at `indices`, batch by batch."""
-    setup, strategy = planned.setup, planned.strategy
+def chunks(
+    planned: Pass, indices: Sequence[int], caution: Caution, audits: bool = True
+) -> Generator[Fetch, None, None]:
+    """Compute the samples at `indices`, batch by batch. Raises `Misled` if the audit finds a wrong row."""
+    setup, strategy = planned.setup, planned.strategy.with_caution(caution.level, planned.diagnosis)
+    if caution.reason:
+        yield lambda: Chunk([], {}, {EVERY_ROW: [Finding("recomputed", caution.reason)]})
     with setup.working(), Engine(setup, planned.wanted, planned.diagnosis, strategy) as engine:
-        if planned.rewrites:
+        if planned.rewrites and strategy.shortcuts:
             engine.strategy = replace(strategy, rewrites=fast.planned_rewrites(engine, planned.rewrites))
+        audit = Audit(setup, planned.diagnosis, setup.config.audit if audits else "none")
         workers, ahead = fast.workers(setup.config), 2 * strategy.batch_size
         with closing(load_samples(setup.samples, indices, workers, ahead)) as loaded:
-            groups = _groups(planned, indices, loaded)
+            groups, compute = map(audit.choose, _groups(planned, indices, loaded)), partial(_compute, planned, audit)
             if 1 < planned.replicas <= min(len(indices) // planned.group_size, torch.get_num_threads()):
-                with closing(fast.on_replicas(engine, lambda *both: [*_compute(planned, *both)], groups)) as results:
+                with closing(fast.on_replicas(engine, lambda *both: [*compute(*both)], groups)) as results:
                     yield from chain.from_iterable(results)
             else:
                 for group in groups:
-                    yield from _compute(planned, engine, group)
+                    yield from compute(engine, group)
+        audited, findings = audit.finish(engine)
+    if audited or findings:
+        yield lambda: Chunk([], {}, {EVERY_ROW: findings}, audited=audited)
 
 
-def _compute(planned: Pass, engine: Engine, group: list[Sample] | Chunk) -> Iterator[Fetch]:
+def _compute(planned: Pass, audit: Audit, engine: Engine, group: list[Sample] | Chunk) -> Iterator[Fetch]:
     if isinstance(group, Chunk):
         yield lambda: group
         return
     for results in engine.record(group):
-        chunk = Chunk([sample.index for sample in results[0].batch.samples], {})
+        batch = results[0].batch
+        chunk = Chunk([sample.index for sample in batch.samples], {}, audited=audit.check(engine, results))
+        if caveats := [caveat for sample in batch.samples for caveat in sample.caveats]:
+            chunk.findings[EVERY_ROW] = caveats
         columns: dict[Key, Computed | Column] = {}
         for output in planned.outputs:
             result = results[output.variant or 0]
             for key, column in output.compute(result, engine).items():
                 columns[stored := tagged(key, output, planned.diagnosis)] = column
-                if found := result.findings.get(key):
-                    chunk.findings[stored] = list(found)
-        yield pack(chunk, columns, engine.placement)
+                if found := _findings(key, result, results[0]):
+                    chunk.findings.setdefault(stored, []).extend(found)
+        yield pack(chunk, columns, engine.placement, batch)
+
+
+def _findings(key: Key, result: BatchResult, first: BatchResult) -> list[Finding]:
+    """What the run itself showed of a tensor, or of those that a map is made from."""
+    if key in result.tensors:
+        return [*result.findings.get(key, ()), *first.findings.get(key, ())]
+    every = (finding for each in (result, first) for found in each.findings.values() for finding in found)
+    return [f for f in every if CAUSES[f.cause].affects_maps] if key.group in ("layers", "attributions") else []
 
 
 def _groups(

@@ -207,7 +207,7 @@ def _describe_speed(engine: Engine, example: list[BatchResult], options: Rewrite
     described: dict[str, Any] = {"rewrites": rewrites.describe() if rewrites else {}}
     if engine.placement.half:
         strategy = replace(engine.strategy, half=True, rewrites=rewrites)
-        errors = fast.distances(engine.run(example[0].batch.samples, strategy, example[0].predicted), example)
+        errors = fast.distances(engine.run(engine.first_samples, strategy, example[0].predicted), example)
         gradients = f" and gradients by {errors['gradients']:.1%}" if engine.diagnosis.needs_graph else ""
         log.info("On the first sample, half precision moves activations by %s%s.", f"{errors['values']:.1%}", gradients)
         described["half_precision_error"] = errors
@@ -223,7 +223,7 @@ def _rehearse(
     for output in outputs:
         computed, findings[output] = output.rehearse(example[output.variant or 0], engine)
         columns |= {tagged(key, output, engine.diagnosis): column for key, column in computed.items()}
-    packed = pack(Chunk([], {}), columns, engine.placement)().columns
+    packed = pack(Chunk([], {}), columns, engine.placement, example[0].batch)().columns
     return {key: column.values[:1].nbytes for key, column in packed.items()}, findings
 
 

@@ -1,14 +1,19 @@
 """What a run was made with, in enough detail to make it again."""
 
+import hashlib
 import importlib.metadata
+import inspect
 import platform
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import hookrun
 from hookrun.common.records import GRADIENT_KINDS
+from hookrun.errors import INSTALLED
 from hookrun.runner.engine import BatchResult
 from hookrun.runner.setup import Setup
 
@@ -55,5 +60,32 @@ def provenance(setup: Setup) -> dict[str, Any]:
         "model": setup.model.provenance,
         "data": setup.samples.provenance,
         "weights_sha256": setup.weights_digest,
+        "sources_sha256": _sources_digest(setup),
         "supplied": [name for name, value in vars(setup.supplied).items() if value is not None],
     }
+
+
+def _sources_digest(setup: Setup) -> str:
+    """Of the files of the model's classes, and of the user's other files that those import."""
+    kinds = {type(module) for module in setup.model.module.modules()}
+    pending, files = [_globals(inspect.getattr_static(kind, "forward", None)) for kind in kinds], set()
+    while pending:
+        if isinstance(file := (names := pending.pop()).get("__file__"), str) and file not in files:
+            files.add(file)
+            if not file.startswith(INSTALLED):
+                pending += [each for each in map(_globals, [*names.values()]) if _is_users(each.get("__file__"))]
+    digests = []
+    for file in files:
+        with suppress(OSError):
+            digests.append(hashlib.sha256(Path(file).read_bytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def _globals(value: object) -> dict[str, Any]:
+    if inspect.isfunction(value):
+        return dict(getattr(inspect.unwrap(value), "__globals__", {}))
+    return vars(value) if inspect.ismodule(value) else {}
+
+
+def _is_users(file: object) -> bool:
+    return isinstance(file, str) and not file.startswith((*INSTALLED, str(Path(hookrun.__file__).parent)))

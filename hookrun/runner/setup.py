@@ -18,6 +18,7 @@ from hookrun.common.usercode import load_function
 from hookrun.data import Samples, load_samples, open_samples
 from hookrun.diagnosis import Diagnosis, DiagnosisRequest, DryRuns, diagnose
 from hookrun.diagnosis.dry import EXAMPLES, ModelRaised, fill_examples
+from hookrun.diagnosis.inputs import argument_names, find_inputs, with_padding
 from hookrun.errors import BadInput, HookrunError, RunFailed, UnreadableSample, explain
 from hookrun.models import build_model
 from hookrun.models.loaded import LoadedModel
@@ -25,6 +26,7 @@ from hookrun.runner import machine
 from hookrun.runner.device import Placement, is_out_of_memory
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors.inputs import Input
 from hookrun.tensors.targets import BadLabel, Target
 
 _READABLE_TO_TRY, _SEARCH = 6, 1000
@@ -51,7 +53,8 @@ class Setup:
         machine.imports_are_done()
         self.samples = open_samples(config, self.model, supplied.dataset)
         self.lengths = self.samples.lengths  # a text that cannot be used is refused before any work is done
-        self.examples = _load_examples(self.samples)
+        self._first_samples = _load_examples(self.samples)
+        self._inputs: Sequence[Input] | None = None
 
     @cached_property
     def model(self) -> LoadedModel:
@@ -67,7 +70,16 @@ class Setup:
     @cached_property
     def dry(self) -> DryRuns:
         where = self.placement
-        return DryRuns(self.layers, self.examples, where.place, where.device, self.config.seed, where.rounding)
+        return DryRuns(self.layers, self._first_samples, where.place, where.device, self.config.seed, where.rounding)
+
+    @property
+    def examples(self) -> list[Sample]:
+        return self.dry.examples
+
+    @property
+    def keeps_batch(self) -> bool:
+        """Whether the user chose the batch, which then stands even if it couples the samples."""
+        return self.config.batch_size not in ("auto", 1) or not self.config.modes.eval
 
     @cached_property
     def weights_digest(self) -> str:
@@ -94,6 +106,10 @@ class Setup:
         """The model is on its device within the block, and as it was after it."""
         try:
             with self.placement.holding(self.layers.model), self.dry.keeping_parameters():
+                dry = self.dry
+                if self._inputs is None:
+                    self._inputs = find_inputs(dry, argument_names(self.layers.model, dry.examples[0]))
+                dry.inputs, dry.examples = self._inputs, with_padding(self._first_samples, self._inputs)
                 yield
         except ModelRaised as raised:
             example = self.examples[0]
@@ -105,7 +121,8 @@ class Setup:
     def diagnose(self, wanted: Wanted, targets: Sequence[Target], **modes: Any) -> Diagnosis:
         """`modes` take the place of the config's."""
         changed = replace(self.config.modes, **modes)
-        return diagnose(self.dry, DiagnosisRequest(wanted, changed, targets, self.model.has_logits, self.config.axes))
+        request = DiagnosisRequest(wanted, changed, targets, self.model.has_logits, self.config.axes)
+        return diagnose(self.dry, replace(request, keeps_batch=self.keeps_batch))
 
 
 def _digest(model: nn.Module) -> str:

@@ -166,8 +166,8 @@ class Array:
             tokens = self[(slice(*self.starts[index : index + 2].tolist()), *real)]
             return np.moveaxis(tokens, 0, self.attrs.get(TOKEN_AXIS, 0))
         values = self[(index, *real)]
-        for axis, mask in self._masks.items() if sizes is None else ():
-            values = values.compress(mask[index], axis)
+        for axis, mask in self._masks.items() if sizes is None or MASKS in self.attrs else ():
+            values = values.compress(mask[index][: values.shape[axis]], axis)
         return values
 
     @cached_property

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.common.causes import Tally
-from hookrun.common.records import INDEX_GROUPS, SEQUENCE_AXES, Findings, Key
+from hookrun.common.records import INDEX_GROUPS, MASKS, SEQUENCE_AXES, Findings, Key
 from hookrun.store.scatter import ranges
 from hookrun.store.segments import PACKED, TEXT, Block, Segment, add_findings
 from hookrun.store.summaries import Summary
@@ -19,6 +19,7 @@ from hookrun.store.work import PassFolder
 from hookrun.store.writer import compression_rule
 
 _MASK, _DECODER_MASK = (Key("", 0, name, "samples") for name in ("mask", "decoder_mask"))
+_OF_THE_OUTPUT = ("prediction", "confidence", "predicted_token")
 _PADDING_BYTES = 16 << 20
 
 
@@ -34,6 +35,7 @@ class ArrayLayout:
     presence: int = 0  # a hash of the samples that it exists for
     rows: int = 0
     partial: bool = False
+    has_sizes: bool = False  # `<name>_shape` is stored
     written_bytes: int = 0  # by h5py, where the rest is copied in raw
     starts: NDArray[np.int64] | None = None  # in a packed array: each sample's first row, and the end of the last
     names_samples: bool = False  # its values are the samples' rows in the file, which only the merge knows
@@ -70,6 +72,7 @@ class ArrayLayout:
         self.dtype = np.result_type(self.dtype, block.dtype)
         # Pictures of different sizes have no one `input_size` or `grid`.
         self.attrs = {name: value for name, value in self.attrs.items() if block.attrs.get(name) == value}
+        self.has_sizes |= block.sizes is not None
         self.tally.fired += block.count
         self.tally.nonzero |= block.nonzero
         self.tally.not_finite += block.not_finite
@@ -118,9 +121,11 @@ class PassLayout:
         self._is_summarised = False
         stored = np.zeros(self.record.samples, bool)
         unreadable: dict[int, tuple[str, str]] = {}
+        audited: dict[int, float] = {}
         for segment in folder.segments():
             stored[segment.indices] = True
             unreadable.update(segment.unreadable)
+            audited.update(segment.audited)
             add_findings(self.findings, segment.findings)
             self._is_summarised |= bool(segment.summaries)
             for key, blocks in segment.blocks.items():
@@ -128,6 +133,11 @@ class PassLayout:
                     self._add(key, block, segment.indices[block.start : block.start + block.count])
         self.unreadable = {index: unreadable[index] for index in sorted(unreadable) if not stored[index]}
         self.rows = int(stored.sum())
+        self.audit = {"samples": len(audited), "largest_error": max(audited.values(), default=0.0)}
+        # After the model's code was edited, a pass that had predictions may stop early, or the other way round.
+        for key in [key for key in self.arrays if key.group == "samples" and key.name in _OF_THE_OUTPUT]:
+            if self.arrays[key].tally.fired < self.rows:
+                del self.arrays[key]
         self._left_out = np.array(list(self.unreadable), np.int64)
         self.preview_rows = self._rows_of(sorted(self._previewed))
         self.starts = {name: np.append(0, counts[stored].cumsum()) for name, counts in self._counts.items()}
@@ -181,17 +191,24 @@ class PassLayout:
         if array.partial and array.dtype.kind not in "fc":
             array.dtype = np.dtype(np.float64)
         array.axes = [*array.axes, *[""] * len(array.shape)][: len(array.shape)]
-        varying = {axis for axis, low, high in zip(array.axes, array.smallest, array.shape, strict=True) if low < high}
-        masked = (
-            _MASK in self.arrays and not array.sequence and (key.group == "samples" or varying <= set(SEQUENCE_AXES))
-        )
-        array.tally.ragged = bool(varying) and not masked
+        self._settle_sizes(key, array)
         array.compressed &= array.row_bytes > 0 and not array.is_text
         if array.is_text:
             array.written_bytes += 48 * array.rows * math.prod(array.shape)  # a pointer and a heap entry each
         elif array.compressed:
             growth = array.written_bytes if array.partial else 0
             array.written_bytes += growth + array.rows * (128 + array.row_bytes // 100)  # the index, and padding
+
+    def _settle_sizes(self, key: Key, array: ArrayLayout) -> None:
+        """An array gets `<name>_shape` unless `samples/mask` says all that differs by sample."""
+        mask = None if array.sequence else self.arrays.get(_MASK)
+        by_name = ["mask" if mask and name in SEQUENCE_AXES else "" for name in array.axes]
+        axes = list(zip(array.attrs.get(MASKS, by_name), by_name, array.smallest, array.shape, strict=False))
+        is_column = mask is not None and key.group == "samples"
+        array.tally.ragged = not is_column and any(low < high and own != "mask" for own, _, low, high in axes)
+        # A reader of the first release takes any sequence as wide as the mask for one that the mask describes.
+        looks_masked = any(own != usual and mask and [high] == mask.shape for own, usual, _, high in axes)
+        array.has_sizes |= array.tally.ragged or looks_masked
 
     def _needs_mask(self, key: Key, array: ArrayLayout) -> bool:
         return key not in (_MASK, _DECODER_MASK) and not array.sequence and bool(set(array.axes) & set(SEQUENCE_AXES))

@@ -109,7 +109,7 @@ class _Copier:
                 for some, values in array.fit(block, samples, data):
                     self._write(offset, array.rows_of(some), values)
                     self._write(checksums_offset, some, np.array(checksums(values, array.counts(some)), np.uint32))
-            if array.tally.ragged:
+            if array.has_sizes:
                 self._put(Part(key, "shape"), samples, array.real_sizes(block, len(samples)))
             if array.partial:
                 self._put(Part(key, "fired"), samples, np.full(len(samples), block is not None))

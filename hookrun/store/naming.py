@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hookrun.common.records import Findings, Key, RunIndex, RunRecord, value_kind
 from hookrun.common.schema import TENSORS
-from hookrun.common.verdicts import ReportRow, count_calls, report_rows, site_name
+from hookrun.common.verdicts import ReportRow, count_calls, escaped, report_rows, site_name
 from hookrun.store.layout import ArrayLayout, PassLayout
 
 
@@ -66,11 +66,11 @@ class RunView:
 
     def _members(self, keys: list[Key], known: list[Key]) -> dict[str, Part]:
         arrays, in_layer = self._layout.arrays, keys[0].group == "layers"
-        named = {key.name.replace("/", "%2F"): key for key in keys}
+        named = {escaped(key.name): key for key in keys}
         if in_layer:
             named |= _bare_names(keys, known)
         members = {name: Part(key) for name, key in named.items()}
-        members |= {f"{name}_shape": Part(key, "shape") for name, key in named.items() if arrays[key].tally.ragged}
+        members |= {f"{name}_shape": Part(key, "shape") for name, key in named.items() if arrays[key].has_sizes}
         partial = {name: key for name, key in named.items() if arrays[key].partial}
         if partial and in_layer:
             first = partial.get("activation", next(iter(partial.values())))
@@ -129,9 +129,9 @@ def name_axes(arrays: Mapping[Key, ArrayLayout]) -> dict[Part, list[tuple[str, i
         sizes = dict.fromkeys(reserved, -1)
         for key in sorted(keys, key=lambda key: key.kind != "activation"):
             array = arrays[key]
-            meanings = [axis.replace("/", "%2F") or f"axis_{number}" for number, axis in enumerate(array.axes, 1)]
+            meanings = [escaped(axis) or f"axis_{number}" for number, axis in enumerate(array.axes, 1)]
             named[Part(key)] = _claim(zip(meanings, array.shape, strict=True), sizes)
-            if array.tally.ragged:
+            if array.has_sizes:
                 named[Part(key, "shape")] = _claim([("axis", len(array.shape))], sizes)
             if array.partial:
                 named[Part(key, "fired")] = []

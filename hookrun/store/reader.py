@@ -13,7 +13,7 @@ import numpy as np
 from hookrun.common.messages import RunLabels, count, did_you_mean, log
 from hookrun.common.patterns import BY_TYPE, match_names, match_types
 from hookrun.common.records import INDEX_GROUPS
-from hookrun.common.verdicts import ReportRow, module_name
+from hookrun.common.verdicts import ReportRow, escaped, module_name
 from hookrun.errors import BadInput
 from hookrun.store.arrays import Array, NotStored, Tensors, read_columns
 from hookrun.store.segments import checksums as crc_by_sample
@@ -132,10 +132,10 @@ class RunResults:
         return iter(self._rows_by_layer)
 
     def __contains__(self, layer: str) -> bool:
-        return layer.replace("/", "%2F") in self._rows_by_layer
+        return escaped(layer) in self._rows_by_layer
 
     def __getitem__(self, layer: str) -> Tensors:
-        site = layer.replace("/", "%2F")
+        site = escaped(layer)
         if site in self._rows_by_layer:
             return Tensors(self._source, f"{self._path}/layers/{site}", self._rows_by_layer[site])
         if f"{site}@0" in self._rows_by_layer:

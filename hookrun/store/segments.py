@@ -81,6 +81,7 @@ class Segment:
     findings: Findings = field(default_factory=dict)
     unreadable: dict[int, tuple[str, str]] = field(default_factory=dict)
     summaries: dict[Key, dict[str, Block]] = field(default_factory=dict)  # each one's arrays, as blocks of one row
+    audited: dict[int, float] = field(default_factory=dict)
 
     @property
     def data_path(self) -> Path:
@@ -94,6 +95,7 @@ class Segment:
         blocks = {Key(*key): [Block(**block) for block in found] for key, found in saved["blocks"]}
         unreadable = {index: (name, reason) for index, (name, reason) in saved["unreadable"]}
         segment = cls(path, saved["indices"], blocks, findings_from_json(saved["findings"]), unreadable)
+        segment.audited = dict(saved.get("audited", ()))
         for key, found in saved.get("summaries", ()):
             segment.summaries[Key(*key)] = {name: Block(**block) for name, block in found.items()}
         return segment
@@ -105,6 +107,7 @@ class Segment:
             "summaries": [(key, {n: vars(b) for n, b in found.items()}) for key, found in self.summaries.items()],
             "findings": findings_to_json(self.findings),
             "unreadable": list(self.unreadable.items()),
+            "audited": list(self.audited.items()),
         }
         save_json(self.path, saved, durable=False)
 
@@ -150,8 +153,8 @@ class _Piece(NamedTuple):
 class OpenSegment:
     """A segment that is being written. Until `commit`, nothing counts it."""
 
-    def __init__(self, folder: Path, compressed: Callable[[Key], bool]) -> None:
-        self._name = f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}"
+    def __init__(self, folder: Path, compressed: Callable[[Key], bool], caution: int) -> None:
+        self._name = f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}{'!' * caution}"
         self._segment = Segment(folder / self._name)
         self._data = self._segment.data_path.open("xb", buffering=0)
         self._compressed = compressed
@@ -174,6 +177,7 @@ class OpenSegment:
                     pieces.setdefault(key, []).extend(_pieces(len(segment.indices), column))
             segment.indices += chunk.indices
             segment.unreadable.update(chunk.unreadable)
+            segment.audited.update(chunk.audited)
             add_findings(segment.findings, chunk.findings)
         for key, found in pieces.items():
             segment.blocks.setdefault(key, []).extend(self._write(key, run) for run in _joinable(found))
@@ -225,6 +229,11 @@ class OpenSegment:
 def samples_in(index: Path) -> int:
     """How many samples a segment accounts for, from its index's name alone."""
     return int(index.name.split(".")[1])
+
+
+def caution_of(index: Path) -> int:
+    """The level of caution under which a segment was computed, from its index's name alone."""
+    return index.name.count("!")
 
 
 def _pieces(start: int, column: Column) -> list[_Piece]:

@@ -283,7 +283,7 @@ class _PassDatasets:
         return {str(part): (made.offset, sums.get(part)) for part, made in self._datasets.items()}
 
     def tree(self, run: RunRecord, view: RunView) -> Tree:
-        provenance = to_json({**run.provenance, "samples_digest": self._samples_digest})
+        provenance = to_json({**run.provenance, "audit": self._layout.audit, "samples_digest": self._samples_digest})
         tree: Tree = {"config": self._maker.text(run.config), "provenance": self._maker.text(provenance)}
         tree |= self._sample | self._sequences | {"samples": {}, "layers": {}}
         sums: Tree = {}

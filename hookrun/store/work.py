@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.common.records import Key, PassRecord, RunRecord
+from hookrun.common.records import Caution, Key, PassRecord, RunRecord
 from hookrun.store.disk import load_json, save_json, to_json
 from hookrun.store.locks import Locks
-from hookrun.store.segments import Segment, findings_from_json, findings_to_json, samples_in
+from hookrun.store.segments import Segment, caution_of, findings_from_json, findings_to_json, samples_in
 from hookrun.store.source import WORK_SUFFIX
 
 _WRITE_BACK_SECONDS = 120  # by then the kernel has put a file on the disk, and a power cut cannot harm it
@@ -66,11 +66,30 @@ class PassFolder:
         """One at a time, oldest first."""
         return (segment for segment in map(Segment.load, self.indexes()) if segment is not None)
 
+    def caution(self) -> Caution:
+        """The highest that any process has found to be needed."""
+        return max((Caution(*load_json(path)) for path in self.path.glob("*.caution")), default=Caution())
+
+    def raise_caution(self, caution: Caution) -> None:
+        save_json(self.path / f"{caution.level}.caution", caution)
+
+    def drop_careless(self) -> list[int]:
+        """Delete what was computed with less caution than is needed, and return its samples. One process gets each."""
+        level, dropped = self.caution().level, []
+        for path in self.indexes() if level else ():
+            if caution_of(path) < level and (segment := Segment.load(path)):
+                with suppress(FileNotFoundError):
+                    path.unlink()
+                    dropped += [*segment.indices, *segment.unreadable]
+                    segment.delete()
+        return dropped
+
     def finished(self, samples: int, count_unreadable: bool) -> NDArray[np.bool_]:
         """A flag for each sample. Deletes a segment that repeats finished samples, or has lost its data.
 
         Not for use once the merge has begun, which frees the data.
         """
+        self.drop_careless()
         stored, left_out = np.zeros(samples, bool), np.zeros(samples, bool)
         for segment in self.segments():
             if stored[segment.indices].any() or not segment.data_path.exists():

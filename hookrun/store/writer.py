@@ -34,8 +34,8 @@ def compression_rule(record: PassRecord) -> Callable[[Key], bool]:
 class Writer:
     """Takes functions that give chunks. However the `with` block ends, the chunks handed over are kept."""
 
-    def __init__(self, folder: Path, record: PassRecord, progress: Callable[[int], object]) -> None:
-        self._open_segment = partial(OpenSegment, folder, compression_rule(record))
+    def __init__(self, folder: Path, record: PassRecord, progress: Callable[[int], object], caution: int = 0) -> None:
+        self._open_segment = partial(OpenSegment, folder, compression_rule(record), caution)
         self._segment_bytes = segment_bytes(record)
         self._progress = progress
         # SimpleQueue, unlike Queue, stays sound when Ctrl-C lands inside it.

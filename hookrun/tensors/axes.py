@@ -1,11 +1,27 @@
 """Where the sample lies in a layer's tensor, and what the other axes mean."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 POSITIONS = ("height", "width", "token", "query", "window")
+
+
+class Follows(NamedTuple):
+    """How an axis follows one of the model's sequences, which says which of its positions are real.
+
+    `same`: position for position. `strided`: one for every few. `window`: the model adds padding of its own after them.
+    `other`: in a way that no mask describes, so that all are real only for a sample without padding.
+    `unsure`: it is as long as the sequence, which proves nothing.
+    """
+
+    axis: int
+    input: str
+    how: Literal["same", "strided", "window", "other", "unsure"]
 
 
 @dataclass(frozen=True)
@@ -16,11 +32,19 @@ class Axes:
     positions_known: bool = False  # every axis of positions has one of the names in POSITIONS
     prefix: int = 0  # class and register tokens, ahead of the patches
     grid: tuple[int, int] | None = None  # the patches' rows and columns
-    masked: tuple[int, ...] = ()  # the axes that the batch's mask applies to
+    follows: tuple[Follows, ...] = ()  # for the axes that may hold padding, counted without the sample's
 
     def index(self, *names: str) -> list[int]:
         """Where these axes are in a tensor whose axis 0 is the sample."""
         return [index + 1 for index, name in enumerate(self.names) if name in names]
+
+    def keeping(self, kept: Sequence[int]) -> "Axes":
+        """Those that are left when the others are taken away."""
+        follows = tuple(each._replace(axis=kept.index(each.axis)) for each in self.follows if each.axis in kept)
+        return replace(self, names=tuple(self.names[axis] for axis in kept), follows=follows)
+
+    def follow(self, *ways: str) -> list[Follows]:
+        return [each for each in self.follows if each.how in ways]
 
 
 @dataclass
@@ -30,18 +54,77 @@ class SampleTensor:
     tensor: Tensor
     axes: Axes
     sizes: Tensor | None = None  # (sample, axis): each row's real shape, where the tensor is padded
+    masks: Mapping[int, Tensor] = field(default_factory=dict)  # by axis of `tensor`: (sample, position) flags the real
 
     @classmethod
     def plain(cls, tensor: Tensor, *names: str) -> "SampleTensor":
         return cls(tensor, Axes(names, positions_known=True))
 
-    def without_padding(self, mask: Tensor | None) -> "SampleTensor":
-        """With zeros at the positions that `mask` leaves out."""
+    def real_along(self, dim: int) -> Tensor | None:
+        """(sample, position): which positions of one axis count. None if all do."""
+        if dim in self.masks or self.sizes is None:
+            return self.masks.get(dim)
+        device = self.tensor.device
+        return torch.arange(self.tensor.shape[dim], device=device) < self.sizes[:, dim - 1, None].to(device)
+
+    def real(self) -> Tensor | None:
+        """Flags for the positions that count, in a shape that broadcasts to the tensor's. None if all do."""
+        flags = [
+            self._along(dim, real) for dim in self.axes.index(*POSITIONS) if (real := self.real_along(dim)) is not None
+        ]
+        return reduce(torch.logical_and, flags) if flags else None
+
+    def row(self, index: int) -> Tensor:
+        """One sample's tensor, at its real positions alone."""
+        row = self.tensor[index]
+        for dim in range(1, self.tensor.ndim):
+            if (real := self.real_along(dim)) is not None:
+                row = row.index_select(dim - 1, real[index].nonzero()[:, 0])
+        return row
+
+    def last(self, dim: int) -> Tensor:
+        """Each sample's slice at its last real position along `dim`."""
+        return last_real(self.tensor, dim, self.real_along(dim))
+
+    def masked_by(self, masks: Mapping[str, Tensor]) -> "SampleTensor":
+        """With the masks that follow from those of the batch's sequences."""
+        tensor, found = self.tensor, {}
+        for axis, name, how in self.axes.follow("same", "strided", "window"):
+            if (mask := masks.get(name)) is None:
+                continue
+            size, width = tensor.shape[axis + 1], mask.shape[1]
+            if how == "strided":
+                mask = mask[:, :: max(width // size, 1)]
+            elif how == "window" and size > width:
+                mask = pad_along(mask, 1, 0, size - width)
+            elif self.sizes is not None and size < width:  # a nested tensor is only as long as its longest row
+                tensor = pad_along(tensor, axis + 1, 0, width - size)
+            if mask.shape[1] == tensor.shape[axis + 1]:
+                found[axis + 1] = mask
+        return replace(self, tensor=tensor, masks=found)
+
+    def without_padding(self) -> "SampleTensor":
+        """With zeros at the inputs' padding. What the model adds to fill a window is its own, and stays."""
         tensor = self.tensor
-        if mask is not None:
-            for axis in self.axes.masked:
-                tensor = _zero_padding(tensor, axis + 1, mask)
+        for dim in (each.axis + 1 for each in self.axes.follow("same", "strided")):
+            if dim in self.masks:
+                tensor = tensor.masked_fill(~self._along(dim, self.masks[dim]), 0)
         return replace(self, tensor=tensor)
+
+    def with_margins(self, margins: Mapping[str, tuple[int, int]]) -> "SampleTensor":
+        """At the positions that the dataset has, for a sample that was run without its padding."""
+        tensor, masks, sizes = self.tensor, dict(self.masks), self.sizes
+        for axis, name, _ in self.axes.follow("same"):
+            if name in margins and axis + 1 in masks:
+                tensor = pad_along(tensor, axis + 1, *margins[name])
+                masks[axis + 1] = pad_along(masks[axis + 1], 1, *margins[name])
+                if sizes is not None:
+                    sizes = sizes.clone()
+                    sizes[:, axis] += margins[name][0]
+        return SampleTensor(tensor, self.axes, sizes, masks)
+
+    def _along(self, dim: int, flags: Tensor) -> Tensor:
+        return flags.reshape([size if axis in (0, dim) else 1 for axis, size in enumerate(self.tensor.shape)])
 
 
 @dataclass(frozen=True)
@@ -50,6 +133,7 @@ class Layout:
     ndim: int
     folded: bool = False  # the axis holds several entries for each sample
     interleaved: bool = False  # and each sample's entries are not adjacent
+    shared: bool = False  # it has no sample axis, and is the same for every sample of a batch
     row_shape: tuple[int, ...] = ()  # as seen in the dry runs
     axes: Axes = field(default_factory=Axes)
 
@@ -63,7 +147,7 @@ class Layout:
 
     def fits(self, tensor: Tensor, count: int) -> bool:
         if self.axis is None or tensor.ndim != self.ndim:
-            return False
+            return self.shared
         size = tensor.shape[self.axis]
         return size > 0 and size % count == 0 if self.folded else size == count
 
@@ -74,7 +158,7 @@ class Layout:
     def split(self, tensor: Tensor, count: int) -> Tensor:
         """`tensor` with the sample on axis 0 and any fold on axis 1. It must fit, unless it is of one sample."""
         if self.axis is None or not self.fits(tensor, count):
-            return tensor[None]
+            return tensor.expand(count if self.shared else 1, *tensor.shape)
         if not self.folded:
             return tensor.movedim(self.axis, 0)
         if self.interleaved:
@@ -85,11 +169,11 @@ class Layout:
         self,
         tensor: Tensor,
         count: int,
-        mask: Tensor | None = None,
+        masks: Mapping[str, Tensor],
         sizes: Tensor | None = None,
         zoom: tuple[float, float] = (1, 1),
     ) -> SampleTensor:
-        """`split`, with the axes' meanings and no padding. `zoom` is the picture's size over that in the dry runs."""
+        """`split`, with the axes' meanings and masks. `zoom` is the picture's size over that in the dry runs."""
         tensor, axes = self.split(tensor, count), self.axes
         if axes.names == ("head", "query", "key") and tensor.ndim == 3:
             tensor, sizes = tensor[:, None], None
@@ -99,21 +183,23 @@ class Layout:
             grid = round(axes.grid[0] * zoom[0]), round(axes.grid[1] * zoom[1])
             patches = tensor.shape[axes.index("token", "query", "key")[-1]] - axes.prefix
             axes = replace(axes, grid=grid if grid[0] * grid[1] == patches else None)
-        return SampleTensor(tensor, axes, sizes).without_padding(mask)
+        return SampleTensor(tensor, axes, sizes).masked_by(masks)
 
 
-def _zero_padding(tensor: Tensor, axis: int, mask: Tensor) -> Tensor:
-    if tensor.shape[axis] > mask.shape[1]:
-        return tensor
-    if missing := mask.shape[1] - tensor.shape[axis]:  # a nested tensor is only as long as its longest row
-        tensor = torch.nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - axis) + [0, missing])
-    shape = [size if index in (0, axis) else 1 for index, size in enumerate(tensor.shape)]
-    return tensor.masked_fill(~mask.reshape(shape), 0)
+def pad_along(tensor: Tensor, dim: int, before: int, after: int) -> Tensor:
+    return torch.nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [before, after])
+
+
+def first_real(tensor: Tensor, axis: int, mask: Tensor | None) -> Tensor:
+    """Each sample's slice at its first real position along `axis`."""
+    if mask is None:
+        return tensor.select(axis, 0)
+    return tensor.movedim(axis, 1)[torch.arange(len(tensor), device=tensor.device), mask.int().argmax(1)]
 
 
 def last_real(tensor: Tensor, axis: int, mask: Tensor | None) -> Tensor:
     """Each sample's slice at its last real position along `axis`."""
-    if mask is None or mask.shape[1] != tensor.shape[axis]:
+    if mask is None:
         return tensor.select(axis, -1)
     last = (mask * torch.arange(mask.shape[1], device=mask.device)).amax(1)
     return tensor.movedim(axis, 1)[torch.arange(len(tensor), device=tensor.device), last]

@@ -10,6 +10,9 @@ from torch import Tensor
 from hookrun.common.causes import Finding
 from hookrun.tensors import trees
 
+MAIN = "main"  # the input whose mask is stored as `samples/mask`
+_USUAL = "attention_mask"
+
 
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
@@ -50,12 +53,27 @@ class Sample:
     def inputs(self) -> list[Tensor]:
         return trees.tensors((self.args, self.kwargs))
 
+    @property
+    def by_path(self) -> dict[str, Tensor]:
+        return trees.leaves((self.args, self.kwargs))
+
+    @property
+    def picture(self) -> Tensor | None:
+        """The first input with the three axes of a picture, unless it is the sequence that the mask belongs to."""
+        pictures = (tensor for tensor in self.inputs if tensor.ndim == 3)
+        return next(
+            (each for each in pictures if self.mask is None or each is not self.inputs[0] or self._has_ids), None
+        )
+
+    @property
+    def _has_ids(self) -> bool:
+        return any(name.endswith("ids") for name in self.kwargs)
+
     def picture_size(self) -> tuple[int, ...] | None:
-        """The height and width of the first input, if it has the three axes of a picture."""
-        shape = self.inputs[0].shape if self.mask is None and self.inputs else ()
-        if len(shape) != 3:
+        """The height and width of `picture`."""
+        if (picture := self.picture) is None:
             return None
-        return tuple(shape[:2] if shape[2] <= 4 < shape[0] else shape[1:])
+        return tuple(picture.shape[rows_axis(picture) :][:2])
 
     def stacks_with(self, other: "Sample") -> bool:
         """Whether the two can share a batch. Only sequences are padded: padding would change a picture's result."""
@@ -63,8 +81,7 @@ class Sample:
 
     def _form(self) -> list[tuple[str, tuple[int, ...]]]:
         padded = {f".1.{name}" for name in self.padding or ()}
-        found = trees.leaves((self.args, self.kwargs))
-        return [(path, tuple(leaf.shape[path in padded :])) for path, leaf in found.items()]
+        return [(path, tuple(leaf.shape[path in padded :])) for path, leaf in self.by_path.items()]
 
 
 @dataclass
@@ -74,8 +91,14 @@ class Batch:
     samples: Sequence[Sample]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    labels: Tensor | None
-    mask: Tensor | None
+    labels: Tensor | None = None
+    masks: Mapping[str, Tensor] = field(default_factory=dict)  # (sample, position), by the name of each sequence
+    stored: "Batch | None" = None  # the batch as the dataset holds it, where this one lacks that padding
+    margins: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the padding that it lacks, before and after
+
+    @property
+    def mask(self) -> Tensor | None:
+        return self.masks.get(MAIN)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -84,30 +107,30 @@ class Batch:
     def inputs(self) -> list[Tensor]:
         return trees.tensors((self.args, self.kwargs))
 
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of each input, without the sample's axis."""
+        return tuple(tuple(tensor.shape[1:]) for tensor in self.inputs)
+
     def map_inputs(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         args, kwargs = trees.map_tensors(change, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """With `change` applied to the inputs, the labels and the masks."""
+        labels, masks = trees.map_tensors(change, (self.labels, self.masks))
+        stored = self.stored and self.stored.map_tensors(change)
+        return replace(self.map_inputs(change), labels=labels, masks=masks, stored=stored)
+
     def select(self, rows: Tensor) -> "Batch":
         """These rows, which may repeat, padded as they are here."""
-        labels, mask = (None if tensor is None else tensor[rows] for tensor in (self.labels, self.mask))
-        samples = [self.samples[row] for row in rows.tolist()]
-        return replace(self.map_inputs(lambda tensor: tensor[rows]), samples=samples, labels=labels, mask=mask)
+        samples, stored = [self.samples[row] for row in rows.tolist()], self.stored and self.stored.select(rows)
+        return replace(replace(self, stored=None).map_tensors(lambda t: t[rows]), samples=samples, stored=stored)
 
 
-def collate(samples: Sequence[Sample]) -> Batch:
-    """Stack samples that `stacks_with` allows together."""
-    first = samples[0]
-    padding = first.padding or {}
-    labels = [sample.label for sample in samples if sample.label is not None]
-    masks = [sample.mask for sample in samples if sample.mask is not None]
-    return Batch(
-        samples,
-        args=stack([sample.args for sample in samples]),
-        kwargs={name: stack([sample.kwargs[name] for sample in samples], padding.get(name)) for name in first.kwargs},
-        labels=torch.tensor(labels) if len(labels) == len(samples) else None,
-        mask=stack(masks, fill=0).bool() if masks else None,
-    )
+def rows_axis(picture: Tensor) -> int:
+    """Where a picture's height lies: first if its few channels come last."""
+    return 0 if picture.shape[2] <= 4 < picture.shape[0] else 1
 
 
 def stack(values: Sequence[Any], fill: float | None = None) -> Any:
@@ -123,17 +146,23 @@ def stack(values: Sequence[Any], fill: float | None = None) -> Any:
     return trees.map_leaves(stack_peers, values[0])
 
 
-# torch's own names, whose sense is the reverse. A bare `mask` is used in both senses, so it tells nothing.
-_FLAGS_PADDING = ("padding_mask", "key_padding_mask", "src_key_padding_mask")
+def named_masks(arguments: Mapping[str, Any], ndim: int) -> dict[str, bool]:
+    """The arguments whose names say that they are masks, the main one first, and whether each flags the real positions.
+
+    `ndim` is 1 for a sample's arguments, and 2 for a batch's. A bare `mask` is used in both senses, and tells nothing.
+    """
+    found = {}
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor) or value.ndim != ndim or name.startswith("global_"):
+            continue
+        if name.endswith("attention_mask"):
+            found[name] = True
+        # torch's own sense is the reverse, but a `padding_mask` that flags the first position is more likely not.
+        elif name.endswith("key_padding_mask") or (name.endswith("padding_mask") and not value[..., 0].any()):
+            found[name] = False
+    return dict(sorted(found.items(), key=lambda pair: pair[0].startswith(("decoder", "tgt")) - (pair[0] == _USUAL)))
 
 
 def real_positions(arguments: Mapping[str, Any], ndim: int) -> Tensor | None:
-    """`ndim` is 1 for a sample's arguments, and 2 for a batch's."""
-    masks = {name: value for name, value in arguments.items() if isinstance(value, Tensor) and value.ndim == ndim}
-    if "attention_mask" in masks:
-        return masks["attention_mask"] != 0
-    for name in _FLAGS_PADDING:
-        # A `padding_mask` that flags the first position is more likely of the other sense.
-        if name in masks and not (name == "padding_mask" and masks[name][..., 0].any()):
-            return masks[name] == 0
-    return None
+    """What the main one of `named_masks` says."""
+    return next(((arguments[name] != 0) == is_real for name, is_real in named_masks(arguments, ndim).items()), None)

@@ -1,17 +1,18 @@
 """`reduce=`: one vector for each sample in place of one for each position."""
 
 import math
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from hookrun.tensors.axes import POSITIONS, Axes, SampleTensor, last_real
+from hookrun.tensors.axes import POSITIONS, Layout, SampleTensor, first_real
 
 REDUCED_KINDS = ("activation", "gradient", "input", "input_gradient")
 
 
-def objection(how: str, axes: Axes, has_class_token: bool | None) -> str | None:
+def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | None:
     """Why a tensor cannot be reduced in this way, and what to do instead."""
+    axes, shape = layout.axes, layout.row_shape
     if how == "none":
         return None
     if not axes.positions_known:
@@ -21,6 +22,11 @@ def objection(how: str, axes: Axes, has_class_token: bool | None) -> str | None:
             f"Name the {len(axes.names)} that follow the sample's, as in axes=[{guess}]"
         )
     positions = [name for name in axes.names if name in POSITIONS]
+    if not positions and sum(size > 1 for size in shape) > 1 and "fold" not in axes.names:
+        return (
+            "none of its axes follows the input, so it has no positions to reduce over. "
+            "Name one, as in axes=[token,feature], or use reduce=none"
+        )
     in_sequence = positions in (["token"], ["query"])
     if how == "last" and positions and not in_sequence:
         return "it has no sequence of tokens. Use reduce=mean or reduce=max"
@@ -30,39 +36,36 @@ def objection(how: str, axes: Axes, has_class_token: bool | None) -> str | None:
     return None
 
 
-def reduce_rows(rows: SampleTensor, how: str, mask: Tensor | None) -> SampleTensor:
+def reduce_rows(rows: SampleTensor, how: str) -> SampleTensor:
     """A tensor with no positions stays as it is."""
     dims = rows.axes.index(*POSITIONS)
     if how == "none" or not dims:
         return rows
-    tensor, kept = rows.tensor, [index for index, name in enumerate(rows.axes.names) if name not in POSITIONS]
-    real = _real_positions(rows, dims[0], mask)
     if how == "cls":
-        tensor = tensor.select(dims[0], 0)
+        tensor = first_real(rows.tensor, dims[0], rows.real_along(dims[0]))
     elif how == "last":
-        tensor = last_real(tensor, dims[0], real)
+        tensor = rows.last(dims[0])
     else:
-        tensor = tensor if tensor.is_floating_point() else tensor.double()
-        if prefix := rows.axes.prefix:
-            tensor = tensor.narrow(dims[0], prefix, tensor.shape[dims[0]] - prefix)
-        tensor = _pool(tensor, dims, how, None if real is None else real[:, prefix:])
-    sizes = None if rows.sizes is None else rows.sizes[:, kept]
-    return SampleTensor(tensor, Axes(tuple(rows.axes.names[index] for index in kept), positions_known=True), sizes)
+        tensor = _pool(rows, dims, how)
+    kept = [axis for axis in range(len(rows.axes.names)) if axis + 1 not in dims]
+    return SampleTensor(
+        tensor,
+        replace(rows.axes.keeping(kept), positions_known=True, prefix=0, grid=None),
+        None if rows.sizes is None else rows.sizes[:, kept],
+        {kept.index(dim - 1) + 1: mask for dim, mask in rows.masks.items() if dim not in dims},
+    )
 
 
-def _real_positions(rows: SampleTensor, dim: int, mask: Tensor | None) -> Tensor | None:
-    if dim - 1 in rows.axes.masked and mask is not None and mask.shape[1] == rows.tensor.shape[dim]:
-        return mask
-    if rows.sizes is None:
-        return None
-    device = rows.tensor.device
-    return torch.arange(rows.tensor.shape[dim], device=device) < rows.sizes[:, dim - 1, None].to(device)
-
-
-def _pool(tensor: Tensor, dims: list[int], how: str, real: Tensor | None) -> Tensor:
+def _pool(rows: SampleTensor, dims: list[int], how: str) -> Tensor:
+    """Over the real positions, a picture's class and register tokens aside."""
+    tensor, real, prefix = rows.tensor, rows.real(), rows.axes.prefix
+    if not tensor.is_floating_point():
+        tensor = tensor.float() if tensor.is_mps else tensor.double()
+    if real is not None:
+        real = real.expand_as(tensor).narrow(dims[0], prefix, tensor.shape[dims[0]] - prefix)
+    tensor = tensor.narrow(dims[0], prefix, tensor.shape[dims[0]] - prefix)
     if real is None:
         return tensor.mean(dims) if how == "mean" else tensor.amax(dims)
-    real = real.reshape([size if dim in (0, dims[0]) else 1 for dim, size in enumerate(tensor.shape)])
     if how == "max":
         return tensor.masked_fill(~real, -math.inf).amax(dims)
-    return tensor.masked_fill(~real, 0).sum(dims) / real.expand_as(tensor).sum(dims)
+    return tensor.masked_fill(~real, 0).sum(dims) / real.sum(dims)

@@ -1,6 +1,7 @@
 """Seeded randomness for other people's code, which draws from the global generators."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,3 +30,11 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
             stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
             backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield
+
+
+def generator_states(device: torch.device) -> tuple[object, ...]:
+    """Something that changes whenever a number is drawn from a global generator: Python's, NumPy's or a device's."""
+    states = [torch.get_rng_state()]
+    if device.type in ("cuda", "mps"):
+        states.append(getattr(torch, device.type).get_rng_state(device))
+    return random.getstate(), pickle.dumps(np.random.get_state()), *(state.numpy().tobytes() for state in states)

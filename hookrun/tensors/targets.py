@@ -1,7 +1,7 @@
 """The number that is differentiated for each sample."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hookrun.errors import BadInput, explain
 from hookrun.tensors import trees
-from hookrun.tensors.axes import Layout, SampleTensor, last_real, widened
+from hookrun.tensors.axes import Follows, Layout, SampleTensor, pad_along, widened
 from hookrun.tensors.batch import Batch, stack
 
 Target = str | int | Callable[[Any, Any], Tensor]
@@ -54,6 +54,8 @@ class Readout:
     logits: str | None = None  # their path in the output
     layouts: dict[str, Layout] = field(default_factory=dict)  # of the output's tensors, by path
     probabilities: bool = False  # the model ends in a softmax or a sigmoid
+    no_object: bool = False  # a detector's last class is that of a query which found nothing
+    follows: Mapping[str, tuple[Follows, ...]] = field(default_factory=dict)  # by path, and by the tensor's own axis
 
     @property
     def exists(self) -> bool:
@@ -65,27 +67,39 @@ class Readout:
         return self.logits, self.target if self.target == "sum" or callable(self.target) else None
 
     def scores(self, output: Any, batch: Batch) -> Tensor | None:
-        """(sample, class). A class that a segmentation gives no pixel scores minus infinity."""
+        """(sample, class): a sequence's last position, a detector's best query, or the sum over a class's pixels.
+
+        A class that a segmentation gives no pixel scores minus infinity. With one logit, the class is the foreground.
+        """
         leaf = trees.leaves(output).get(self.logits) if self.logits is not None else None
         if self.logits is None or leaf is None:
             return None
         rows = self._rows(self.logits, leaf, batch)
+        rows = rows.without_padding() if rows.axes.index("token") == [2] else rows
         logits = widened(rows.tensor)
         if logits.ndim <= 2 or math.prod(logits.shape[2:]) == 1 < logits.ndim - 2:
             return logits.reshape(len(batch), -1)
-        if logits.ndim == 3 and rows.axes.index("token") != [2]:
-            return last_real(logits, 1, batch.mask)
-        pixels = (logits.movedim(-1, 1) if rows.axes.index("height") == [1] else logits).flatten(2)
+        if logits.ndim == 3 and rows.axes.names == ("query", "class"):
+            return logits[..., : -1 if self.no_object else None].amax(1)
+        if logits.ndim == 3 and rows.axes.index("height"):
+            logits = logits[:, None]
+        elif logits.ndim == 3 and rows.axes.index("token") != [2]:
+            return widened(rows.last(1))
+        elif rows.axes.index("height") == [1]:
+            logits = logits.movedim(-1, 1)
+        pixels = logits.flatten(2)
+        if pixels.shape[1] == 1:
+            return (pixels * (pixels > (0.5 if self.probabilities else 0))).sum(2)
         chosen = torch.zeros_like(pixels, dtype=torch.bool).scatter_(1, pixels.argmax(1, keepdim=True), True)
         return (pixels * chosen).sum(2).masked_fill(~chosen.any(2), -math.inf)
 
     def values(self, output: Any, batch: Batch, predicted: Tensor | None = None) -> Tensor:
         """(sample,). `predicted` fixes the class, for inputs that stand in for the samples."""
         if callable(self.target):
-            return _call(self.target, output, batch)
+            return _call(self.target, self._with_margins(output, batch), batch.stored or batch)
         if self.target == "sum":
             parts = [
-                self._rows(path, leaf if isinstance(leaf, Tensor) else leaf.data, batch).tensor
+                self._rows(path, leaf if isinstance(leaf, Tensor) else leaf.data, batch).without_padding().tensor
                 for path, leaf in trees.leaves(output).items()
             ]
             sums = [part.flatten(1).sum(1) if part.ndim > 1 else part for part in parts if part.is_floating_point()]
@@ -99,7 +113,9 @@ class Readout:
             against = 1 - scores[:, 0] if self.probabilities else -scores[:, 0]
             return torch.where(classes == 0, against, scores[:, 0]) if self.target == "label" else scores[:, 0]
         chosen = scores.gather(1, classes[:, None])[:, 0]
-        return chosen.masked_fill(chosen.isneginf(), 0)
+        chosen = chosen.masked_fill(chosen.isneginf(), 0)
+        # Logits that are no numbers predict no class, so neither the target nor its gradient is a number.
+        return chosen * torch.where(scores.isnan().any(1), math.nan, 1) if self.target == "predicted" else chosen
 
     def class_logits(self, scores: Tensor) -> Tensor:
         """What a softmax turns into the classes' probabilities. A lone score is that of class 1 against class 0."""
@@ -111,9 +127,9 @@ class Readout:
         """The class that each sample's target is about."""
         count = scores.shape[1]
         if isinstance(self.target, int):
-            if not 0 <= self.target < count:
+            if not 0 <= self.target < max(count, 2):
                 raise BadInput(f"target={self.target} is not a class of this model, which has 0 to {count - 1}.")
-            return torch.full((len(batch),), self.target + (count == 1), device=scores.device)
+            return torch.full((len(batch),), 1 if count == 1 else self.target, device=scores.device)
         if self.target not in ("label", "loss"):
             return self.class_logits(scores).argmax(1) if predicted is None else predicted
         count = max(count, 2)
@@ -124,7 +140,18 @@ class Readout:
         return batch.labels
 
     def _rows(self, path: str, leaf: Tensor, batch: Batch) -> SampleTensor:
-        return self.layouts.get(path, Layout.guess(leaf)).rows(leaf, len(batch), batch.mask)
+        return self.layouts.get(path, Layout.guess(leaf)).rows(leaf, len(batch), batch.masks)
+
+    def _with_margins(self, output: Any, batch: Batch) -> Any:
+        """The output at the positions that the dataset has, which are those that a target function knows."""
+
+        def widen(path: str, leaf: Any) -> Any:
+            for axis, name, how in self.follows.get(path, ()):
+                if how == "same" and name in batch.margins and isinstance(leaf, Tensor):
+                    leaf = pad_along(leaf, axis, *batch.margins[name])
+            return leaf
+
+        return trees.map_leaves(widen, output) if batch.margins else output
 
 
 class BadLabel(BadInput):

@@ -8,7 +8,7 @@ from torch import nn
 
 from hookrun.data.arrays import read_arrays
 from hookrun.errors import BadInput
-from hookrun.tensors.batch import collate
+from hookrun.tensors.inputs import collate
 
 X = np.arange(24, dtype="float32").reshape(3, 4, 2)
 Y = np.array([2, 0, 1])

@@ -9,7 +9,7 @@ from intake import build, loaded, opened
 
 from hookrun.data.spelling import Spelling
 from hookrun.errors import BadInput, UnreadableSample
-from hookrun.tensors.batch import collate
+from hookrun.tensors.inputs import collate
 
 pyarrow = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")

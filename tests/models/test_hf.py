@@ -9,7 +9,7 @@ from torchvision import transforms
 from hookrun.common.schema import Config
 from hookrun.errors import BadInput
 from hookrun.models import build_model
-from hookrun.tensors.batch import collate
+from hookrun.tensors.inputs import collate
 
 transformers = pytest.importorskip("transformers")
 tiny_hf = pytest.importorskip("tiny_hf")

@@ -1,0 +1,189 @@
+"""The examples run alone, again, in batches and at other sizes, with every tensor that was asked for."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hookrun.capturing.forward import CallName, Tap, forward
+from hookrun.capturing.repairs import Repairs
+from hookrun.capturing.restore import ModelState
+from hookrun.capturing.taps import Recorder, Wanted
+from hookrun.capturing.values import Value, unwrap
+from hookrun.common.records import Key, output_key
+from hookrun.diagnosis.chance import RandomFlow
+from hookrun.diagnosis.dry import DryRuns, ModelRaised, difference, fill_examples, unlike
+from hookrun.diagnosis.following import Following, Trial
+from hookrun.diagnosis.ops import OpTrace, SizeTrace
+from hookrun.errors import BadInput
+from hookrun.tensors import trees
+from hookrun.tensors.axes import Follows
+from hookrun.tensors.batch import Sample
+from hookrun.tensors.inputs import collate, stripped
+from hookrun.tensors.seeding import generator_states, seeded
+from hookrun.tensors.targets import Readout
+
+Values = dict[Key, Value]
+# Every two examples meet in both orders, so a model that sorts its batch cannot hide it.
+ORDERS = ((2, 0, 1), (1, 0), (1, 2))
+
+
+class Together(NamedTuple):
+    """A run of some examples in one batch."""
+
+    values: Values
+    masks: Mapping[str, Tensor]
+
+
+class Trials:
+    """`functions` are the targets that the user wrote, whose values count as tensors too."""
+
+    def __init__(
+        self, dry: DryRuns, wanted: Wanted, repairs: Repairs, ops: OpTrace, functions: Mapping[Key, Readout]
+    ) -> None:
+        self._dry, self._wanted, self._repairs = dry, wanted, repairs
+        self._functions: Mapping[Key, Readout] = {}
+        self.returned: list[tuple[CallName, ...]] = []  # the order of calls in each run
+        self.draws = self.keeps_state = False
+        examples = dry.examples
+        self._bare = stripped(examples[0], dry.inputs) if dry.strips else examples[0]
+        self.count = 1  # how many copies of a sample stand for that sample alone
+        if not (twice := self._twice(examples[:1])):
+            self.count, twice = 2, self._twice([self._bare] * 2)
+        self._first, self._second = twice or ({}, {})
+        self.following = Following(dry.inputs, self._bare, Trial(self._first, ops.sizes, True), self._varied)
+        self.output_follows = self._output_follows()
+        self._functions = {key: replace(each, follows=self.output_follows) for key, each in functions.items()}
+
+        firsts = [self._first] if self.count == 1 and not functions else []
+        attempts = (self._attempt([sample]) for sample in examples[len(firsts) :])
+        self.singles = [*firsts, *(values for values in attempts if values is not None)]
+        self.accepts_batch_of_one = len(self.singles) == len(examples)
+        self.batches: dict[tuple[int, ...], Together] = {}
+        self.runs_batched = True
+        for order in ORDERS:
+            if order != ORDERS[-1] or self.draws or ops.data_dependent or not self.accepts_batch_of_one:
+                together = self._together([examples[index] for index in order])
+                self.runs_batched &= together is not None
+                self.batches |= {order: together} if together is not None else {}
+        if not self.runs_batched and self.accepts_batch_of_one:
+            self.batches = {}
+
+    def values(self) -> Values:
+        """One instance of every tensor that was seen, a sample's own where there is one."""
+        found: Values = {}
+        for values in (*self.singles, *(together.values for together in self.batches.values())):
+            found |= {key: value for key, value in values.items() if key not in found or not found[key].tensor.numel()}
+        return found
+
+    def varies(self, key: Key) -> bool:
+        """Whether the tensor differs among the examples."""
+        seen = [values[key].tensor for values in self.singles if key in values]
+        return len(seen) < 2 or any(difference(seen[0], other) for other in seen[1:])
+
+    def is_random(self, key: Key) -> bool:
+        if not self.draws:
+            return False
+        flow = self._random_flow
+        if key.kind == "target":
+            return any(not each.layer for each in flow.keys)
+        return (key.layer, key.call) in flow.attending if key.kind == "attention" else key in flow.keys
+
+    def second_call(self, key: Key) -> str | None:
+        """`stateful` if a second call gives other values, or `unrepeatable` if it does so after a reset too."""
+        limit = 10 * self._dry.rounding if self._dry.device.type != "cpu" else self._dry.rounding / 10
+        if not _differs(self._first, self._second, key, limit):
+            return None
+        return "unrepeatable" if _differs(self._first, self._after_reset, key, limit) else "stateful"
+
+    @cached_property
+    def has_padding(self) -> bool:
+        """Whether the examples have padding in a batch that they lack alone."""
+        batch = collate(self._dry.examples, self._dry.inputs)
+        marked = (batch.masks[each.name] for each in self._dry.inputs if each.may_strip and each.name in batch.masks)
+        return self._dry.strips and not all(mask.all() for mask in marked)
+
+    @cached_property
+    def without_padding(self) -> Together | None:
+        """The first example, in a batch that needs no padding."""
+        return self._together(fill_examples([self._bare])[:2], functions=False)
+
+    @cached_property
+    def beside_unlike(self) -> Together | None:
+        """The first example, with a companion of quite another range."""
+        companion = unlike(self._dry.examples[1])
+        orders = len(self.returned)
+        together = self._together([self._dry.examples[0], companion], functions=False) if companion else None
+        del self.returned[orders:]
+        return together
+
+    @cached_property
+    def _after_reset(self) -> Values:
+        return self._attempt([self._dry.examples[0] if self.count == 1 else self._bare] * self.count) or {}
+
+    @cached_property
+    def _random_flow(self) -> RandomFlow:
+        with self._dry.session(self._repairs.keep_graph):
+            state = ModelState(self._dry.layers.model)
+            flow = RandomFlow(self._wanted, lambda: (generator_states(self._dry.device), state.generator_states()))
+            forward(self._dry.layers, self._dry.batch(self._dry.examples[: self.count]), [self._repairs, flow])
+        return flow
+
+    def _output_follows(self) -> dict[str, tuple[Follows, ...]]:
+        outputs = (key for key in self._first if key.kind == "output" and self._dry.inputs)
+        is_needed = any(each.may_strip and each.is_marked for each in self._dry.inputs)
+        return {key.path: self.following.motion(key, lambda tensor: tensor).follows for key in outputs if is_needed}
+
+    def _take(self, samples: Sequence[Sample], into: Values, *taps: Tap, functions: bool = True) -> Values:
+        recorder, batch = Recorder(self._wanted, self._repairs), self._dry.batch(samples)
+        before = generator_states(self._dry.device)
+        try:
+            output, returned = forward(self._dry.layers, batch, [self._repairs, *taps, recorder])
+        finally:
+            into |= recorder.values
+        self.draws |= before != generator_states(self._dry.device)
+        if not taps:
+            self.returned.append(returned)
+        into |= {output_key(path): unwrap(leaf).copy() for path, leaf in trees.leaves(output).items()}
+        for key, readout in self._functions.items() if functions else ():
+            into[key] = Value(readout.values(output, batch).detach())
+        return into
+
+    def _attempt(self, samples: Sequence[Sample], functions: bool = True) -> Values | None:
+        with suppress(ModelRaised), self._dry.session(self._repairs.keep_graph):
+            return self._take(samples, {}, functions=functions)
+        return None
+
+    def _together(self, samples: Sequence[Sample], functions: bool = True) -> Together | None:
+        values = self._attempt(samples, functions)
+        return None if values is None else Together(values, self._dry.batch(samples).masks)
+
+    def _twice(self, samples: Sequence[Sample]) -> tuple[Values, Values] | None:
+        """With the same random numbers and no reset in between, so that a model which keeps state shows it."""
+        dry, first = self._dry, None
+        second: Values = {}
+        with suppress(ModelRaised), dry.session(self._repairs.keep_graph):
+            state = ModelState(dry.layers.model)
+            first = self._take(samples, {})
+            self.draws |= state.restore_generators()
+            self.keeps_state = True  # if the second call raises
+            with seeded(dry.seed, dry.device):
+                self._take(samples, second)
+            state.restore_generators()
+            self.keeps_state = state.restore() | dry.undo_writes()
+        return None if first is None else (first, second)
+
+    def _varied(self, sample: Sample) -> Trial:
+        values: Values = {}
+        sizes = SizeTrace()
+        with suppress(ModelRaised, BadInput), self._dry.session(self._repairs.keep_graph):
+            self._take([sample] * self.count, values, sizes, functions=False)
+            return Trial(values, sizes, completed=True)
+        return Trial(values, sizes, completed=False)
+
+
+def _differs(ours: Values, theirs: Values, key: Key, limit: float) -> bool:
+    return key in ours and key in theirs and difference(ours[key].tensor, theirs[key].tensor) > limit
