@@ -1,26 +1,33 @@
-"""Faster ways to compute the same convolutions and linear layers, between the tensors that are recorded.
+"""Faster ways to compute the same convolutions, linear layers and activations, between the tensors that are recorded.
 
 Nothing in the model is changed: a tap answers its calls from prepared copies of the weights.
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hookrun.capturing.forward import METADATA, Function, OperationTap, named_arguments
+from hookrun.capturing.forward import METADATA, Calls, Function, OperationTap, named_arguments
+from hookrun.capturing.frames import running_modules
+from hookrun.capturing.restore import patched
 from hookrun.capturing.torch_private import is_view, pack_convolution, pack_linear, packed_convolution, packed_linear
 from hookrun.tensors import trees
 
 _PARAMETERS = {
     "conv2d": "input weight bias stride padding dilation groups",
     "linear": "input weight bias",
+    "addmm": "bias input weight",  # a linear layer with its weight transposed, as GPT-2 has them
     "batch_norm": "input running_mean running_var weight bias training momentum eps",
 }
 _ACTIVATIONS = {"relu": "relu", "relu_": "relu", "gelu": "gelu", "silu": "swish"}  # to oneDNN's names
+_tanh_gelu = partial(functional.gelu, approximate="tanh")
 
 
 class Diverged(Exception):
@@ -33,6 +40,7 @@ class _Layer:
 
     weight: Tensor
     bias: Tensor | None
+    transposed: bool = False
     followers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     prepared: dict[Any, Any] = field(default_factory=dict)
 
@@ -67,9 +75,10 @@ class Rewrites:
 
     options: RewriteOptions
     layers: dict[int, _Layer] = field(default_factory=dict)  # by the id of the weight; empty until a pass has planned
+    gelus: set[str] = field(default_factory=set)  # the layers that spell out GELU's formula, operation by operation
 
     def planner(self) -> OperationTap:
-        return _Planner(self.layers)
+        return _Planner(self.layers, self.gelus)
 
     def keep_operations_apart(self) -> None:
         for layer in self.layers.values():
@@ -87,6 +96,7 @@ class Rewrites:
             "batch_norms_folded": folded,
             "onednn_convolutions": self.options.onednn_convolutions and len(convolutions),
             "onednn_linear": self.options.onednn_linear and len(self.layers) - len(convolutions),
+            "gelus_fused": len(self.gelus),
         }
         return {name: count for name, count in changes.items() if count}
 
@@ -94,16 +104,26 @@ class Rewrites:
 class _Planner(OperationTap):
     """Follows each result to its users. The recorder's copies count as users, so nothing recorded is rewritten away."""
 
-    def __init__(self, layers: dict[int, _Layer]) -> None:
+    def __init__(self, layers: dict[int, _Layer], gelus: set[str]) -> None:
         super().__init__()
-        self._layers = layers
+        self._layers, self._gelus = layers, gelus
+        self._with_tanh: dict[nn.Module, Tensor] = {}
         self._results: dict[int, tuple[Tensor, _Layer, int]] = {}  # with how many followers led to it
         self._closed: set[int] = set()
+
+    @contextmanager
+    def attached(self, calls: Calls) -> Iterator[None]:
+        with self:
+            yield
+        found = (module for module, result in self._with_tanh.items() if _is_gelu(module, result))
+        self._gelus.update(filter(None, map(calls.model.name_of, found)))
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
         if name in METADATA:
             return result
+        if name == "tanh" and (module := next(running_modules(), None)) is not None:
+            self._with_tanh[module] = result
         call = named_arguments(_PARAMETERS.get(name, "input"), args, kwargs)
         for tensor in trees.tensors((args, kwargs)):
             if id(tensor) in self._results:
@@ -115,15 +135,30 @@ class _Planner(OperationTap):
                 else:
                     del layer.followers[depth:]
                     self._closed.add(id(layer))
-        if name in ("conv2d", "linear") and _is_rewritable(call):
+        if _is_product(name, args, kwargs) and _is_rewritable(call):
             key = id(call["weight"])
             if key in self._layers:  # a shared weight has other followers at each call
                 self._layers[key].followers.clear()
                 self._closed.add(id(self._layers[key]))
             else:
-                self._layers[key] = _Layer(call["weight"], call.get("bias"))
+                self._layers[key] = _Layer(call["weight"], call.get("bias"), name == "addmm")
                 self._results[id(result)] = result, self._layers[key], 0
         return result
+
+
+def _is_gelu(module: nn.Module, like: Tensor) -> bool:
+    """Whether a layer with no state gives GELU's values, from the smallest to the largest."""
+    if [*module.children(), *module.parameters(), *module.buffers()]:
+        return False
+    trial = torch.linspace(-9, 9, like.numel(), device=like.device).sinh().reshape(like.shape)
+    try:
+        return torch.allclose(module.forward(trial.clone()), _tanh_gelu(trial), rtol=1e-5, atol=1e-6)
+    except Exception:  # it takes other arguments
+        return False
+
+
+def _is_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return name in ("conv2d", "linear") or (name == "addmm" and len(args) == 3 and not kwargs and args[0].ndim == 1)
 
 
 def _is_rewritable(call: dict[str, Any]) -> bool:
@@ -159,15 +194,23 @@ class _Rewriter(OperationTap):
         self._rewrites, self._half, self._as_planned = rewrites, half, as_planned
         self._ahead: dict[int, _Ahead] = {}  # by the id of each stand-in that the model still holds
 
+    @contextmanager
+    def attached(self, calls: Calls) -> Iterator[None]:
+        with ExitStack() as stack, self:
+            for name in self._rewrites.gelus:
+                stack.enter_context(patched(calls.model[name], "forward", _fused(calls.model[name].forward)))
+            yield
+
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._ahead and name not in METADATA:
             for tensor in trees.tensors((args, kwargs)):
                 if id(tensor) in self._ahead:
                     return self._pass_on(tensor, name, named_arguments(_PARAMETERS.get(name, "input"), args, kwargs))
-        if name == "conv2d" or name == "linear":
+        if _is_product(name, args, kwargs):
             call = named_arguments(_PARAMETERS[name], args, kwargs)
             layer = self._rewrites.layers.get(id(call["weight"]))
-            if layer is not None and layer.bias is call.get("bias") and _is_rewritable(call):
+            is_known = layer is not None and layer.bias is call.get("bias") and layer.transposed == (name == "addmm")
+            if layer is not None and is_known and _is_rewritable(call):
                 return self._compute(layer, call)
         return function(*args, **kwargs)
 
@@ -218,8 +261,10 @@ class _Rewriter(OperationTap):
             fused = (_ACTIVATIONS[name], [], followers[-1][1].get("approximate", "none") if name == "gelu" else "")
         if is_convolution:
             result = self._convolve(layer, call, folded, fused if onednn else None)
+        elif onednn:
+            result = _linear(layer, given, fused, graph)
         else:
-            result = _linear(layer, given, fused, graph) if onednn else functional.linear(**call)
+            result = torch.addmm(call["bias"], given, layer.weight) if layer.transposed else functional.linear(**call)
         return self._stand_in(result, followers)
 
     def _convolve(self, layer: _Layer, call: dict[str, Any], folded: bool, fused: tuple[Any, ...] | None) -> Tensor:
@@ -241,6 +286,10 @@ class _Rewriter(OperationTap):
         return result
 
 
+def _fused(own: Function) -> Function:
+    return lambda *args, **kwargs: _tanh_gelu(*args) if len(args) == 1 and not kwargs else own(*args, **kwargs)
+
+
 def _is_alike(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     pairs = ((value, theirs[name]) for name, value in ours.items())
     return ours.keys() == theirs.keys() and all(a is b or (not isinstance(a, Tensor) and a == b) for a, b in pairs)
@@ -259,7 +308,7 @@ def _linear(layer: _Layer, given: Tensor, fused: tuple[Any, ...], graph: bool) -
 
 def _product(flat: Tensor, layer: _Layer, fused: tuple[Any, ...] = ("none", [], ""), transposed: bool = False) -> Any:
     weight, bias = layer.effective(False)
-    packed = layer.cached(("packed", transposed), pack_linear, weight.T if transposed else weight)
+    packed = layer.cached(("packed", transposed), pack_linear, weight.T if transposed != layer.transposed else weight)
     return packed_linear(flat, packed, None if transposed else bias, fused)
 
 
