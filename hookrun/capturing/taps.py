@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from hookrun.capturing.attention import AttentionMap, AttentionTap
+from hookrun.capturing.forcing import READS
 from hookrun.capturing.forward import (
     METADATA,
     Call,
-    CallName,
     Calls,
     Function,
     OperationTap,
-    StopPass,
     Tap,
     named_arguments,
 )
@@ -267,27 +266,18 @@ class Replace(Tap):
         return plain.rebuild(plain.data.copy_(changed) if in_place else changed)
 
 
-class EarlyStop(Tap):
-    """Ends the pass when one call has returned. It goes after the taps that must still see that call."""
-
-    def __init__(self, after: CallName) -> None:
-        self.at, self._after = after[:1], after
-
-    def leave(self, call: Call, output: Any) -> Any:
-        if (call.layer, call.number) == self._after:
-            raise StopPass
-        return output
-
-
 class PathTrace(OperationTap):
     """Notes which operations each line of the model calls, and which way each of its tests of a tensor goes."""
 
     def __init__(self) -> None:
         super().__init__()
         self.steps: set[tuple[object, ...]] = set()
+        self.reads: list[object] = []  # the outcome of each test; any other value that reaches Python equals no other
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
         if name not in METADATA:
             self.steps.add((*model_place(), name, result if type(result) is bool else None))
+        if name in READS:
+            self.reads.append(result if type(result) is bool else object())
         return result

@@ -68,8 +68,8 @@ def diagnose(dry: DryRuns, request: DiagnosisRequest) -> Diagnosis:
         by_source[source] = TargetFacts(alike[0], findings, gradients.needs_graph, gradients.failing, classes)
         repairs = gradients.repairs
 
-    is_predictable = not plain.ops.data_dependent and places.call_orders <= {firing.returned}
     all_fire = bool(firing.returned) and {layer for layer, _ in firing.returned} == request.wanted.keys()
+    may_stop = all_fire and places.call_orders <= {firing.returned} and _is_settled(dry, plain, firing.returned[-1][0])
     return Diagnosis(
         repairs,
         tuple(replace(by_source[readout.source], readout=readout) for readout in places.readouts),
@@ -77,8 +77,15 @@ def diagnose(dry: DryRuns, request: DiagnosisRequest) -> Diagnosis:
         places.batching,
         _model_facts(dry, plain),
         firing.returned,
-        stop_after=firing.returned[-1] if is_predictable and all_fire else None,
+        stop_after=firing.returned[-1] if may_stop else None,
     )
+
+
+def _is_settled(dry: DryRuns, plain: PlainRun, layer: str) -> bool:
+    """Whether values steer the model only by tests ahead of a layer's end, as whether a batch of text has padding."""
+    ops = plain.ops
+    only_tests = not (ops.selects or ops.reads_numbers or ops.uses_multihead)
+    return not ops.data_dependent or (only_tests and id(dry.layers[layer]) in ops.after_reads)
 
 
 def _run_as_it_came(dry: DryRuns, no_grad: bool | str, differentiates: bool) -> PlainRun:

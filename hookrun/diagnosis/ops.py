@@ -95,6 +95,8 @@ class OpTrace(TensorHooks):
         self.uses_multihead = False
         self.may_cut = False
         self.reads = 0  # how often a value reaches Python, where it may steer the control flow
+        self.reads_numbers = False  # and not only whether a test holds
+        self.after_reads: set[int] = set()  # the modules that return after the last of them, by id
         self.selects = False  # values decide a shape or an order
         self.shuffle_line: str | None = None  # where it first puts a tensor's rows in another order
         self.after_shuffle: set[int] = set()  # the modules that return after that, by id
@@ -128,6 +130,9 @@ class OpTrace(TensorHooks):
         if self.shuffle_line is None and self._shuffles(name, given, result):
             self.shuffle_line, self.selects = model_line(), True
         self.reads += max(given[0].numel(), 1) if name in ESCAPES else name in READS
+        if name in READS:
+            self.reads_numbers |= type(result) is not bool
+            self.after_reads.clear()
         if isinstance(result, Tensor) and not result.is_nested:
             if result.layout == torch.strided and not torch_private.is_view(result):
                 self.largest_bytes = max(self.largest_bytes, result.nbytes)
@@ -196,6 +201,7 @@ def trace_ops(
     def note(module: nn.Module, *_: Any) -> None:
         ops.called.pop(id(module), None)
         ops.called[id(module)] = module
+        ops.after_reads.add(id(module))
         if ops.shuffle_line:
             ops.after_shuffle.add(id(module))
 

@@ -15,7 +15,7 @@ from hookrun.capturing.layers import Layers
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.restore import ModelState, contents_kept
 from hookrun.capturing.rewrites import Rewrites
-from hookrun.capturing.taps import EarlyStop, PathTrace, Recorder, Wanted
+from hookrun.capturing.taps import PathTrace, Recorder, Wanted
 from hookrun.capturing.torch_private import is_overwritten_saved_tensor
 from hookrun.capturing.values import Value
 from hookrun.common.causes import Finding, skips
@@ -28,6 +28,7 @@ from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
 from hookrun.runner.device import RangeGuard, is_out_of_memory
 from hookrun.runner.setup import Setup
+from hookrun.runner.stopping import WholePasses
 from hookrun.tensors.axes import Layout, SampleTensor
 from hookrun.tensors.batch import Batch, Sample
 from hookrun.tensors.inputs import collate, stripped
@@ -119,7 +120,7 @@ class Engine:
         self._stopping = threading.Event()
         self._undo_writes = setup.dry.undo_writes
         self._is_replica = False  # which shares torch's generators with another thread
-        self._stoppable = {diagnosis.model.input_shapes}  # for which a whole pass made the calls that were foreseen
+        self._whole_passes = WholePasses(diagnosis.model.input_shapes)
 
     def __enter__(self) -> Self:
         repairs = self.strategy.repairs
@@ -139,7 +140,7 @@ class Engine:
         """For another thread, with a copy of the model. It gives up once `stopping` is set."""
         replica = Engine(self.setup, self.wanted, self.diagnosis, self.strategy)
         replica.layers, replica._stopping, replica._state = layers, stopping, ModelState(layers.model)
-        replica._is_replica = True
+        replica._is_replica, replica._whole_passes = True, self._whole_passes
         return replica
 
     def first_example(self) -> list[BatchResult]:
@@ -178,11 +179,10 @@ class Engine:
         self, batch: Batch, strategy: Strategy, predicted: Tensor | None = None, taps: Sequence[Tap] = ()
     ) -> list[BatchResult]:
         diagnosis, recorder, device = self.diagnosis, Recorder(self.wanted, strategy.repairs), self.placement.device
-        # A layer may be called more often for an input of another size, so each size is first seen to its end.
-        may_stop = strategy.shortcuts and batch.shapes in self._stoppable
-        stop = [EarlyStop(strategy.stop_after)] if strategy.stop_after and may_stop else []
         keeps_fast_path = diagnosis.model.has_fast_path and not strategy.repairs.native_attention_off
         trace = [PathTrace()] if diagnosis.batching.data_dependent and not keeps_fast_path else []
+        after = strategy.stop_after if strategy.shortcuts else None
+        stop = [self._whole_passes.tap(after, batch, next(iter(trace), None))] if after else []
         self._reset()
         with self.running(batch, diagnosis.needs_graph, strategy.seed_offset):
             before = generator_states(device)
@@ -193,7 +193,8 @@ class Engine:
             if recorder.aliased:
                 raise _Aliased(recorder.aliased)
             if output is not None and strategy.stop_after:
-                self._stoppable |= {batch.shapes} if returned == diagnosis.returned else set()
+                if stop and returned == diagnosis.returned:
+                    self._whole_passes.note(batch, stop[0])
                 output = None
             values = self._by_sample(recorder.values, batch)
             results = [

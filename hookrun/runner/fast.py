@@ -1,6 +1,7 @@
 """Choices that change the speed and nothing else. Each follows from the model and the machine, never from a timing."""
 
 import copy
+import math
 import platform
 import threading
 from collections import deque
@@ -18,6 +19,7 @@ from hookrun.capturing.forward import Calls
 from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.layers import Layers
 from hookrun.capturing.rewrites import RewriteOptions, Rewrites
+from hookrun.capturing.taps import Wanted
 from hookrun.common.records import GRADIENT_KINDS
 from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
@@ -25,6 +27,7 @@ from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError
 from hookrun.runner import machine
 from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.grouping import Grouping, length
 from hookrun.runner.setup import Setup
 from hookrun.tensors.seeding import seeded
 
@@ -37,6 +40,8 @@ _LARGEST_TO_COPY = 2 << 30  # bytes of weights
 _CPU_BATCH_BYTES = 32 << 20  # of the largest tensor, for every two cores
 _GPU_BATCH_BYTES = 192 << 20
 _STORED_BATCH_BYTES = 128 << 20
+_CPU_TOKENS, _CPU_TOKEN_BYTES = 1024, 256 << 20  # a batch of sequences and its largest tensor, for every two cores
+_GPU_TOKENS = 16384, 2 << 30
 
 
 def choose_rewrites(engine: Engine, plain: Sequence[BatchResult]) -> RewriteOptions | None:
@@ -70,14 +75,19 @@ def planned_rewrites(engine: Engine, options: RewriteOptions) -> Rewrites:
     return planned
 
 
-def _candidates(diagnosis: Diagnosis, setup: Setup) -> Iterator[RewriteOptions]:
-    config, repairs, device = setup.config, diagnosis.repairs, setup.placement.device.type
+def may_rewrite(setup: Setup, diagnosis: Diagnosis) -> bool:
+    config, repairs = setup.config, diagnosis.repairs
     if config.modes.fast_path != "auto" or config.precision == "float64" or not config.modes.eval:
-        return
+        return False
     if diagnosis.batching.random or diagnosis.batching.keeps_state or repairs.keep_graph or repairs.force_grad:
+        return False
+    return diagnosis.model.largest_bytes >= _WORTH_REWRITING and setup.model_bytes <= _LARGEST_TO_COPY
+
+
+def _candidates(diagnosis: Diagnosis, setup: Setup) -> Iterator[RewriteOptions]:
+    if not may_rewrite(setup, diagnosis):
         return
-    if diagnosis.model.largest_bytes < _WORTH_REWRITING or setup.model_bytes > _LARGEST_TO_COPY:
-        return
+    device = setup.placement.device.type
     onednn = device == "cpu" and torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
     if device == "cpu" or (device == "cuda" and setup.placement.half):
         yield RewriteOptions(channels_last=True, onednn_convolutions=onednn, onednn_linear=onednn and _mkl_is_slow())
@@ -125,6 +135,26 @@ def batch_size(setup: Setup, diagnosis: Diagnosis, stored_bytes: int) -> int:
     if setup.examples[0].padding:  # the examples may be the shortest texts, and padding is wasted work
         fitting = min(fitting, 16 if on_cpu else 64)
     return max(1 << max(fitting.bit_length() - 1, 0), 1 if batching.accepts_batch_of_one else 2)
+
+
+def grouping(setup: Setup, diagnosis: Diagnosis, size: int, stored_bytes: int, wanted: Wanted) -> Grouping:
+    """Sequences are sorted by length, unless their order could show in the values. `stored_bytes` are the example's."""
+    example, batching = setup.examples[0], diagnosis.batching
+    is_sequence = bool(example.padding) or example.token_ids is not None
+    if not is_sequence or batching.coupled or batching.random or not batching.accepts_batch_of_one:
+        return Grouping(size, accepts_one=batching.accepts_batch_of_one)
+    if setup.config.batch_size != "auto":
+        return Grouping(size, sorts=size > 1)
+    cores, own = max(machine.usable_cores() // 2, 1), max(length(example), 1)
+    tokens, memory = (
+        (cores * _CPU_TOKENS, cores * _CPU_TOKEN_BYTES) if setup.placement.device.type == "cpu" else _GPU_TOKENS
+    )
+    fitting = own * min(memory / max(diagnosis.model.largest_bytes, 1), _STORED_BATCH_BYTES / max(stored_bytes, 1))
+    maps = [diagnosis.tensors[key].layout.row_shape for layer in wanted for key in diagnosis.keys(layer, "attention")]
+    heads = sum(math.prod(shape[:-2]) for shape in maps)
+    return Grouping(
+        size, True, max(min(tokens, int(fitting)), 1), _STORED_BATCH_BYTES // (4 * heads) if heads else None
+    )
 
 
 def workers(config: Config) -> int:

@@ -1,6 +1,6 @@
 """Carrying out a pass: samples in, chunks for the store out."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,6 @@ import torch
 from hookrun.common.causes import CAUSES, Finding
 from hookrun.common.records import EVERY_ROW, Caution, Chunk, Column, Key
 from hookrun.data import load_samples
-from hookrun.errors import UnreadableSample
 from hookrun.runner import fast
 from hookrun.runner.audit import Audit
 from hookrun.runner.engine import BatchResult, Engine
@@ -36,8 +35,9 @@ def chunks(
         audit = Audit(setup, planned.diagnosis, setup.config.audit if audits else "none")
         workers, ahead = fast.workers(setup.config), 2 * strategy.batch_size
         with closing(load_samples(setup.samples, indices, workers, ahead)) as loaded:
-            groups, compute = map(audit.choose, _groups(planned, indices, loaded)), partial(_compute, planned, audit)
-            if 1 < planned.replicas <= min(len(indices) // planned.group_size, torch.get_num_threads()):
+            grouped = planned.grouping.groups(indices, loaded, skips=setup.config.dataset.on_error == "skip")
+            groups, compute = map(audit.choose, grouped), partial(_compute, planned, audit)
+            if 1 < planned.replicas <= min(len(indices) // planned.grouping.size, torch.get_num_threads()):
                 with closing(fast.on_replicas(engine, lambda *both: [*compute(*both)], groups)) as results:
                     yield from chain.from_iterable(results)
             else:
@@ -73,26 +73,3 @@ def _findings(key: Key, result: BatchResult, first: BatchResult) -> list[Finding
         return [*result.findings.get(key, ()), *first.findings.get(key, ())]
     every = (finding for each in (result, first) for found in each.findings.values() for finding in found)
     return [f for f in every if CAUSES[f.cause].affects_maps] if key.group in ("layers", "attributions") else []
-
-
-def _groups(
-    planned: Pass, indices: Sequence[int], loaded: Iterable[Sample | UnreadableSample]
-) -> Iterator[list[Sample] | Chunk]:
-    """Runs of samples that stack, and an empty chunk for each sample that is left out."""
-    group: list[Sample] = []
-    for position, (index, sample) in enumerate(zip(indices, loaded, strict=True)):
-        if isinstance(sample, UnreadableSample):
-            if planned.setup.config.dataset.on_error == "skip":
-                yield Chunk([], {}, unreadable={index: (sample.sample_id, sample.reason)})
-                continue
-            yield from [group] if group else []
-            raise sample
-        if group and not sample.stacks_with(group[0]):
-            yield group
-            group = []
-        group.append(sample)
-        would_strand_last = not planned.diagnosis.batching.accepts_batch_of_one and position == len(indices) - 2
-        if len(group) >= planned.group_size and not would_strand_last:
-            yield group
-            group = []
-    yield from [group] if group else []

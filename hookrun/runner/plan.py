@@ -21,6 +21,7 @@ from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.runner import fast
 from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
 from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.grouping import Grouping
 from hookrun.runner.maps import Maps
 from hookrun.runner.outputs import Computed, Demands, LayerTensors, Output, RunRequest, all_needs
 from hookrun.runner.packing import pack
@@ -43,7 +44,7 @@ class Pass:
     diagnosis: Diagnosis
     strategy: Strategy  # but for the rewrites, which hold copies of the weights
     rewrites: RewriteOptions | None
-    group_size: int  # how many samples are recorded together
+    grouping: Grouping  # which samples are recorded together
     replicas: int
     record: PassRecord  # what the store is told
     sketches: Sequence[list[float]]  # of the first example's tensors, for each run
@@ -120,13 +121,18 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
             rewrites = fast.choose_rewrites(engine, example)
             shared |= _describe_speed(engine, example, rewrites)
             row_bytes, rehearsed = _rehearse(outputs, example, engine)
-        replicates = rewrites is not None and not demands.one_thread and fast.suits_replicas(setup, diagnosis)
+        is_tunable = rewrites is not None or (setup.examples[0].padding and fast.may_rewrite(setup, diagnosis))
+        replicates = is_tunable and not demands.one_thread and fast.suits_replicas(setup, diagnosis)
 
     batch_size = fast.batch_size(setup, diagnosis, sum(row_bytes.values()))
     # Filling the batches with copies of one sample saves its work often.
     batching, is_free = diagnosis.batching, setup.config.batch_size == "auto"
     one_by_one = demands.reruns and is_free and batching.accepts_batch_of_one and not batching.coupled
     replicas = fast.REPLICAS if replicates else 1
+    grouping = (
+        Grouping(1) if one_by_one else fast.grouping(setup, diagnosis, batch_size, sum(row_bytes.values()), wanted)
+    )
+    shared |= {"batch_tokens": grouping.tokens} if grouping.tokens else {}
     shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": replicas}
     records = [_run_record(*each, setup, diagnosis, shared) for each in zip(runs, requests, asked, strict=True)]
     known = {
@@ -143,7 +149,7 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
         diagnosis,
         replace(strategy, batch_size=batch_size, half=setup.placement.half is not None),
         rewrites,
-        1 if one_by_one else batch_size,
+        grouping,
         replicas,
         PassRecord(records, len(setup.samples), setup.samples.class_names, setup.model.output_names, known, row_bytes),
         [sketches[request.variant] for request in requests],

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from hookrun.capturing.layers import Layers
+from hookrun.capturing.restore import patched
 from hookrun.capturing.taps import Wanted
 from hookrun.common.schema import Config
 from hookrun.common.usercode import load_function
@@ -21,7 +22,7 @@ from hookrun.diagnosis.dry import EXAMPLES, ModelRaised, fill_examples
 from hookrun.diagnosis.inputs import argument_names, find_inputs, with_padding
 from hookrun.errors import BadInput, HookrunError, RunFailed, UnreadableSample, explain
 from hookrun.models import build_model
-from hookrun.models.loaded import LoadedModel
+from hookrun.models.loaded import LoadedModel, comes_from
 from hookrun.runner import machine
 from hookrun.runner.device import Placement, is_out_of_memory
 from hookrun.tensors import trees
@@ -105,7 +106,7 @@ class Setup:
     def working(self) -> Iterator[None]:
         """The model is on its device within the block, and as it was after it."""
         try:
-            with self.placement.holding(self.layers.model), self.dry.keeping_parameters():
+            with self.placement.holding(self.layers.model), self.dry.keeping_parameters(), self._without_cache():
                 dry = self.dry
                 if self._inputs is None:
                     self._inputs = find_inputs(dry, argument_names(self.layers.model, dry.examples[0]))
@@ -117,6 +118,17 @@ class Setup:
         except BadLabel as error:
             error.where = self.samples.where(error.index)
             raise
+
+    @contextmanager
+    def _without_cache(self) -> Iterator[None]:
+        """transformers keeps every layer's keys and values for a next step. Only a user's code could read them."""
+        is_asked = "use_cache" in self.config.model.kwargs or callable(self.target(self.config))
+        settings = (getattr(module, "config", None) for module in self.layers.model.modules())
+        caching = {id(each): each for each in settings if getattr(each, "use_cache", None) is True}
+        with ExitStack() as stack:
+            for each in caching.values() if comes_from(self.layers.model, "transformers") and not is_asked else ():
+                stack.enter_context(patched(each, "use_cache", False))
+            yield
 
     def diagnose(self, wanted: Wanted, targets: Sequence[Target], **modes: Any) -> Diagnosis:
         """`modes` take the place of the config's."""

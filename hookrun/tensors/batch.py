@@ -77,11 +77,13 @@ class Sample:
 
     def stacks_with(self, other: "Sample") -> bool:
         """Whether the two can share a batch. Only sequences are padded: padding would change a picture's result."""
-        return self._form() == other._form()
+        return self.form == other.form
 
-    def _form(self) -> list[tuple[str, tuple[int, ...]]]:
+    @property
+    def form(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """Each tensor's shape, without the axis that may be padded."""
         padded = {f".1.{name}" for name in self.padding or ()}
-        return [(path, tuple(leaf.shape[path in padded :])) for path, leaf in self.by_path.items()]
+        return tuple((path, tuple(leaf.shape[path in padded :])) for path, leaf in self.by_path.items())
 
 
 @dataclass
