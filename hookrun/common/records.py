@@ -104,6 +104,11 @@ class Column:
     packing: Packing | None = None  # in every chunk, or in none
     places: list[int] | None = None  # which of the chunk's samples have a row, if not all
 
+    def row(self, place: int) -> NDArray[Any]:
+        """What is stored for one of the chunk's samples."""
+        row: NDArray[Any] = self.values[place]
+        return row if self.packing is None else np.moveaxis(row, self.packing.axis, 0)[self.packing.real[place]]
+
 
 @dataclass
 class Chunk:

@@ -205,7 +205,7 @@ class Config:
         "predicted, label, loss, sum, a class index, file.py:fn",
         Trait.FUNCTION | Trait.PER_RUN,
     )
-    reduce: str = choice("none", "mean", "max", "cls", "last", traits=Trait.PER_RUN)
+    reduce: str = choice("none", "mean", "max", "cls", "last", "word", traits=Trait.PER_RUN)
     axes: Any = key(None, list_of(one_of(*AXES)), f"a list of {', '.join(AXES)}", Trait.LIST)
     attribution: Any = key(
         None,
@@ -234,6 +234,7 @@ class Config:
     tf32: bool = key(False, flag, "false; true lets a GPU multiply in TF32")
     dtype: str = choice("auto", "float32", "float16", "float64", traits=Trait.PER_RUN)  # validation settles auto
     compression: str = choice("none", "gzip", traits=Trait.PER_RUN)
+    layout: str = choice("padded", "packed")
     batch_size: int | str = key("auto", either(_AUTO, whole(1)), "auto, or a number", Trait.INCIDENTAL)
     workers: int | str = key("auto", either(_AUTO, whole(0, 1024)), "auto, or a number", Trait.INCIDENTAL)
     seed: int = key(0, whole(0), "0")

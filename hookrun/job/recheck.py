@@ -56,8 +56,7 @@ def _first_that_differs(planned: Pass, segment: Segment, rows: list[int], chancy
                         continue
                     gap, norm = np.inf, 1.0
                     if key in blocks and key in chunk.columns:
-                        stored = blocks[key].read(data)[row - blocks[key].start]
-                        gap, norm = row_gap(chunk.columns[key].values[position], stored)
+                        gap, norm = row_gap(chunk.columns[key].row(position), blocks[key].read_sample(data, row))
                     if gap > tolerance(key, planned.setup.config.precision) * max(norm, is_target) + 1e-6:
                         name = segment.identities()[row][0]
                         return f"{key.name}{f' of {key.layer}' if key.layer else ''} for the sample {name!r}"

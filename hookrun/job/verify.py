@@ -5,14 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hookrun.common.causes import causes_in
 from hookrun.common.messages import some
-from hookrun.common.records import Key, RunIndex, RunRecord
+from hookrun.common.records import Column, Key, RunIndex, RunRecord
 from hookrun.common.schema import Run
 from hookrun.common.verdicts import site_name
 from hookrun.errors import BadInput
@@ -128,7 +126,7 @@ class _Comparison:
                 for key, column in chunk.columns.items():
                     limit = tolerance(key, self._config.precision)
                     for label, array in counterparts(key, column.values.dtype.kind == "f"):
-                        found = [(np.inf, 1.0)] * len(rows) if array is None else _gaps(column.values, array, rows)
+                        found = [(np.inf, 1.0)] * len(rows) if array is None else _gaps(column, array, rows)
                         errors.setdefault(label, []).extend(
                             (row, *gap, limit) for row, gap in zip(rows, found, strict=True)
                         )
@@ -192,8 +190,11 @@ class _Comparison:
         )
 
 
-def _gaps(ours: NDArray[Any], array: Array, rows: list[int]) -> Iterator[tuple[float, float]]:
+def _gaps(column: Column, array: Array, rows: list[int]) -> Iterator[tuple[float, float]]:
     """`row_gap` for each row. Those of one number, of which a sweep has thousands, are taken together."""
+    ours, starts = column.values, array.starts
+    if starts is not None:
+        return (row_gap(column.row(place), array[starts[row] : starts[row + 1]]) for place, row in enumerate(rows))
     if ours.ndim > 1 or array.ndim > 1:
         return (row_gap(values, array[row]) for values, row in zip(ours, rows, strict=True))
     first = min(rows)

@@ -194,7 +194,7 @@ def _picture_size(run: RunResults) -> tuple[int, int] | None:
 def resolution(array: Array) -> str:
     """How many positions a map has: `7×7`, or `tokens`."""
     axes, grid = axis_names(array), array.attrs.get("grid")
-    sizes = grid or [array.shape[axis + 1] for axis in _position_axes(axes)]
+    sizes = grid or [array.shape[array.axes.index(array.row_axes[axis])] for axis in _position_axes(axes)]
     return "tokens" if "token" in axes and not grid else "×".join(map(str, sizes)) or "unknown"
 
 

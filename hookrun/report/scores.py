@@ -69,7 +69,7 @@ class Scores:
         sizes = np.abs(errors)
         worst = [row for row in np.argsort(-sizes)[:_ROWS_CHECKED].tolist() if sizes[row] > 1e-6]
         # The map adds up to the target's change from the baseline, plus the error.
-        changes = [abs(float(np.sum(array[row], dtype=np.float64)) - errors[row]) for row in worst]
+        changes = [abs(float(np.sum(array.row(row), dtype=np.float64)) - errors[row]) for row in worst]
         share = max((sizes[row] / max(change, 1e-12) for row, change in zip(worst, changes, strict=True)), default=0)
         return Completeness(Estimate.of(sizes), float(sizes[worst[0]]) if worst else 0.0, float(share))
 

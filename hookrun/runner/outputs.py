@@ -22,6 +22,7 @@ from hookrun.tensors.axes import POSITIONS, Axes, Follows, SampleTensor
 from hookrun.tensors.batch import MAIN, Batch
 from hookrun.tensors.reductions import REDUCED_KINDS, objection, reduce_rows
 from hookrun.tensors.targets import BadLabel
+from hookrun.tensors.words import word_means
 
 PREVIEWS, _PREVIEW_SIDE = 16, 224
 _PADDING_COUNTED = Finding(
@@ -133,7 +134,7 @@ def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class SampleColumns(Output):
-    """What the dataset says of each sample: its id, digest, label, tokens, mask and other columns."""
+    """What the dataset says of each sample: its id, digest, label, mask and other columns."""
 
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
@@ -151,10 +152,6 @@ class SampleColumns(Output):
         }
         if engine.setup.samples.labels is not None or any(sample.label is not None for sample in samples):
             columns["label"] = Column(np.array([NO_LABEL if s.label is None else s.label for s in samples], np.int64))
-        if samples[0].tokens is not None:
-            longest = max(len(sample.tokens or ()) for sample in samples)
-            padded = [[*(sample.tokens or ()), *[""] * (longest - len(sample.tokens or ()))] for sample in samples]
-            columns["tokens"] = _texts(padded, "token")
         if result.batch.mask is not None:
             columns["mask"] = Computed(along_main(result.batch.mask, result.batch))
         others = engine.setup.samples.stored_columns([sample.index for sample in samples])
@@ -267,7 +264,8 @@ class LayerTensors(Output):
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
         columns = {}
         for key in result.keys(self.layer, self.kind):
-            rows = reduce_rows(result.tensors[key], self.reduce)
+            rows = result.tensors[key]
+            rows = word_means(rows, result.batch.samples) if self.reduce == "word" else reduce_rows(rows, self.reduce)
             columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows))
         return columns
 

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from hookrun.common.causes import Finding
-from hookrun.common.records import MASKS, SEQUENCE_AXES, Chunk, Column, Key
+from hookrun.common.records import MASKS, SEQUENCE_AXES, Chunk, Column, Key, Packing
+from hookrun.errors import RunFailed
 from hookrun.runner.device import Placement
 from hookrun.runner.outputs import Computed
-from hookrun.tensors.batch import MAIN, Batch
+from hookrun.tensors.axes import SampleTensor
+from hookrun.tensors.batch import DECODER, MAIN, Batch
 
+_SEQUENCES = {MAIN: "token", DECODER: "decoder_token"}
+_MASK_NAMES = {MAIN: "mask", DECODER: "decoder_mask"}
 _OUT_OF_RANGE = Finding(
     "float16_range", "Some values overflow or vanish in float16, so it is stored as float32.", "dtype=float32"
 )
@@ -25,15 +29,18 @@ class _Cast(NamedTuple):
 
 
 def pack(
-    chunk: Chunk, columns: Mapping[Key, Computed | Column], placement: Placement, batch: Batch
+    chunk: Chunk, columns: Mapping[Key, Computed | Column], placement: Placement, batch: Batch, layout: str
 ) -> Callable[[], Chunk]:
     """Casts on the device and starts the copy. The function returned waits for it, and fills `chunk`."""
     columns = {key: _as_stored(each, batch) if isinstance(each, Computed) else each for key, each in columns.items()}
     pending = {key: (column, _cast(column)) for key, column in columns.items() if isinstance(column, Computed)}
-    wait = placement.download(list(_present(tensor for _, cast in pending.values() for tensor in cast)))
+    packings = {key: _packing(key, column.rows, batch) for key, (column, _) in pending.items() if layout == "packed"}
+    flags = {key: packing[2] for key, packing in packings.items() if packing}
+    wait = placement.download([*flags.values(), *_present(tensor for _, cast in pending.values() for tensor in cast)])
 
     def finish() -> Chunk:
         arrays = iter(wait())
+        real = {key: next(arrays) for key in flags}
         for key, column in columns.items():
             if isinstance(column, Column):
                 chunk.columns[key] = column
@@ -46,6 +53,8 @@ def pack(
             if column.inspect and (finding := column.inspect(values)):
                 chunk.findings.setdefault(key, []).append(finding)
             chunk.columns[key] = Column(values, column.rows.axes.names, sizes, dict(column.attrs))
+            if packing := packings.get(key):
+                chunk.columns[key].packing = Packing(*packing[:2], real[key])
         return chunk
 
     return finish
@@ -63,8 +72,30 @@ def _as_stored(column: Computed, batch: Batch) -> Computed:
         flags, sizes = rows.masks[axis + 1], sizes.clone()
         sizes[:, axis] = (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(1)
     if batch.mask is not None and main != {at - 1 for at in rows.axes.index(*SEQUENCE_AXES)}:
-        attrs = {**attrs, MASKS: ["mask" if axis in main else "" for axis in range(rows.tensor.ndim - 1)]}
+        named = _MASK_NAMES if batch.samples[0].decoder_tokens is not None else {MAIN: "mask"}
+        masks = {each.axis: named.get(each.input, "") for each in rows.axes.follow("same")}
+        attrs = {**attrs, MASKS: [masks.get(axis, "") for axis in range(rows.tensor.ndim - 1)]}
     return column._replace(rows=replace(rows, sizes=sizes), attrs=attrs)
+
+
+def _packing(key: Key, rows: SampleTensor, batch: Batch) -> tuple[str, int, Tensor] | None:
+    """For a tensor with one axis of tokens or words: their name, the axis, and which are real."""
+    if key.group == "samples":
+        return None
+    if "word" in rows.axes.names:
+        axis, sequence = rows.axes.names.index("word"), "word"
+    elif len(rows.axes.follows) == len(rows.axes.follow("same")) == 1 and rows.axes.follows[0].input in _SEQUENCES:
+        axis, sequence = rows.axes.follows[0].axis, _SEQUENCES[rows.axes.follows[0].input]
+        if sequence != "token" and batch.samples[0].decoder_tokens is None:
+            return None
+    else:
+        return None
+    if (real := rows.real_along(axis + 1)) is None:
+        raise RunFailed(
+            f"For {batch.samples[0].id!r}, the {key.name} of {key.layer} does not have a position for each token, "
+            "so it cannot be packed. Use layout=padded."
+        )
+    return sequence, axis, real
 
 
 def _present(tensors: Iterable[Tensor | None]) -> Iterable[Tensor]:

@@ -64,7 +64,7 @@ def _compute(planned: Pass, audit: Audit, engine: Engine, group: list[Sample] | 
                 columns[stored := tagged(key, output, planned.diagnosis)] = column
                 if found := _findings(key, result, results[0]):
                     chunk.findings.setdefault(stored, []).extend(found)
-        yield pack(chunk, columns, engine.placement, batch)
+        yield pack(chunk, columns, engine.placement, batch, planned.setup.config.layout)
 
 
 def _findings(key: Key, result: BatchResult, first: BatchResult) -> list[Finding]:

@@ -18,7 +18,7 @@ from hookrun.common.schema import PER_RUN, Config, Run
 from hookrun.common.usercode import source_digest
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed
-from hookrun.runner import fast
+from hookrun.runner import fast, sequences, sizes  # noqa: F401  (importing `sequences` adds its outputs)
 from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
 from hookrun.runner.engine import BatchResult, Engine, Strategy
 from hookrun.runner.grouping import Grouping
@@ -120,18 +120,17 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
             example = engine.first_example()
             rewrites = fast.choose_rewrites(engine, example)
             shared |= _describe_speed(engine, example, rewrites)
-            row_bytes, rehearsed = _rehearse(outputs, example, engine)
+            columns, rehearsed = _rehearse(outputs, example, engine)
         is_tunable = rewrites is not None or (setup.examples[0].padding and fast.may_rewrite(setup, diagnosis))
         replicates = is_tunable and not demands.one_thread and fast.suits_replicas(setup, diagnosis)
 
-    batch_size = fast.batch_size(setup, diagnosis, sum(row_bytes.values()))
+    row_bytes, example_bytes = sizes.row_bytes(setup, columns), sum(c.values[:1].nbytes for c in columns.values())
+    batch_size = fast.batch_size(setup, diagnosis, example_bytes)
     # Filling the batches with copies of one sample saves its work often.
     batching, is_free = diagnosis.batching, setup.config.batch_size == "auto"
     one_by_one = demands.reruns and is_free and batching.accepts_batch_of_one and not batching.coupled
     replicas = fast.REPLICAS if replicates else 1
-    grouping = (
-        Grouping(1) if one_by_one else fast.grouping(setup, diagnosis, batch_size, sum(row_bytes.values()), wanted)
-    )
+    grouping = Grouping(1) if one_by_one else fast.grouping(setup, diagnosis, batch_size, example_bytes, wanted)
     shared |= {"batch_tokens": grouping.tokens} if grouping.tokens else {}
     shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": replicas}
     records = [_run_record(*each, setup, diagnosis, shared) for each in zip(runs, requests, asked, strict=True)]
@@ -222,15 +221,14 @@ def _describe_speed(engine: Engine, example: list[BatchResult], options: Rewrite
 
 def _rehearse(
     outputs: Sequence[Output], example: list[BatchResult], engine: Engine
-) -> tuple[dict[Key, int], dict[Output, Findings]]:
-    """Take the first example all the way to its columns. Returns the size of a row of each, and what was found."""
+) -> tuple[dict[Key, Column], dict[Output, Findings]]:
+    """Take the first example all the way to its columns. Returns those, and what was found."""
     columns: dict[Key, Computed | Column] = {}
     findings = {}
     for output in outputs:
         computed, findings[output] = output.rehearse(example[output.variant or 0], engine)
         columns |= {tagged(key, output, engine.diagnosis): column for key, column in computed.items()}
-    packed = pack(Chunk([], {}), columns, engine.placement, example[0].batch)().columns
-    return {key: column.values[:1].nbytes for key, column in packed.items()}, findings
+    return pack(Chunk([], {}), columns, engine.placement, example[0].batch, "padded")().columns, findings
 
 
 def _run_record(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hookrun.common.causes import Tally
 from hookrun.common.records import INDEX_GROUPS, MASKS, SEQUENCE_AXES, Findings, Key
+from hookrun.errors import RunFailed
 from hookrun.store.scatter import ranges
 from hookrun.store.segments import PACKED, TEXT, Block, Segment, add_findings
 from hookrun.store.summaries import Summary
@@ -169,13 +170,20 @@ class PassLayout:
                 self._is_compressed(key),
             )
         array = self.arrays[key]
+        is_alike = block.attrs.get(PACKED) == array.sequence
         array.widen(block, indices)
         if key.group == "previews":
             self._previewed.update(indices)
         if array.sequence and block.counts is not None:
             if array.sequence not in self._counts:
-                self._counts[array.sequence] = np.zeros(self.record.samples, np.int64)
-            self._counts[array.sequence][indices] = block.counts
+                self._counts[array.sequence] = np.full(self.record.samples, -1)
+            counts = self._counts[array.sequence]
+            is_alike &= bool(((counts[indices] < 0) | (counts[indices] == block.counts)).all())
+            counts[indices] = block.counts
+        if not is_alike:
+            raise RunFailed(
+                f"The {key.name} of {key.layer} is not over the tokens for every sample. Use layout=padded."
+            )
         if array.is_text:
             array.written_bytes += 4 * len(str(block.values).encode())
         elif array.compressed:

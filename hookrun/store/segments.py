@@ -6,7 +6,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.common.causes import Finding
-from hookrun.common.records import Chunk, Column, Findings, Identity, Key
+from hookrun.common.records import MASKS, Chunk, Column, Findings, Identity, Key
 from hookrun.store.disk import load_json, save_json, write_at
 from hookrun.store.summaries import Summary, is_summarised
 
@@ -61,6 +61,10 @@ class Block:
     def packed_rows(self, data: BinaryIO) -> Iterator[bytes]:
         data.seek(self.offset)
         return map(data.read, self.packed or ())
+
+    def read_sample(self, data: BinaryIO, place: int) -> NDArray[Any]:
+        """As `Column.row` gives it. `place` counts the segment's samples."""
+        return next(islice(by_sample(self.read(data), self.counts), place - self.start, None))
 
     def read(self, data: BinaryIO) -> NDArray[Any]:
         if self.values is not None:
@@ -246,7 +250,12 @@ def _pieces(start: int, column: Column) -> list[_Piece]:
     values = np.moveaxis(column.values, axis + 1, 1)[real]
     axes = column.axes[:axis] + column.axes[axis + 1 :]
     sizes = None if column.sizes is None else np.delete(column.sizes, axis, 1)
-    attrs = column.attrs | {PACKED: sequence} | ({TOKEN_AXIS: axis} if axis else {})
+    sizes = None if sizes is None or (sizes == values.shape[1:]).all() else sizes
+    attrs = (
+        {name: value for name, value in column.attrs.items() if name != MASKS}
+        | {PACKED: sequence}
+        | ({TOKEN_AXIS: axis} if axis else {})
+    )
     return [_Piece(start, len(real), Column(values, axes, sizes, attrs), real.sum(1).tolist())]
 
 

@@ -11,6 +11,7 @@ from hookrun.common.causes import Finding
 from hookrun.tensors import trees
 
 MAIN = "main"  # the input whose mask is stored as `samples/mask`
+DECODER = "decoder_attention_mask"  # and that whose mask is stored as `samples/decoder_mask`
 _USUAL = "attention_mask"
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from hookrun.tensors.axes import POSITIONS, Layout, SampleTensor, first_real
+from hookrun.tensors.words import token_axis
 
 REDUCED_KINDS = ("activation", "gradient", "input", "input_gradient")
 
@@ -27,6 +28,8 @@ def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | N
             "none of its axes follows the input, so it has no positions to reduce over. "
             "Name one, as in axes=[token,feature], or use reduce=none"
         )
+    if how == "word" and positions and token_axis(axes) is None:
+        return "it does not have a position for each token of the text. Use reduce=mean"
     in_sequence = positions in (["token"], ["query"])
     if how == "last" and positions and not in_sequence:
         return "it has no sequence of tokens. Use reduce=mean or reduce=max"

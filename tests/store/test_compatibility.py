@@ -30,6 +30,21 @@ def test_a_version_1_file_still_reads():
             plain["encoder.layers"]["activation"]
 
 
+def test_a_version_2_file_still_reads():
+    """Never make this file again either. It came from
+
+    hookrun model=transformer_encoder dataset.limit=3 layers=encoder.layers.0.self_attn 'hook=[tensor,attention]'
+        layout=packed device=cpu output=version-2.h5
+    """
+    with open_results(TESTS / "fixtures" / "version-2.h5") as results:
+        assert list(results.damaged_rows()) == []
+        layer, owners = results["encoder.layers.0.self_attn"], results.tokens.sample[:]
+        assert layer.activation.axes == ("token", "feature") and len(set(results.samples.token_count)) > 1
+        for row in range(3):
+            np.testing.assert_array_equal(layer.activation.row(row), layer.activation[:][owners == row])
+            assert layer.attention.row(row).shape[1:] == ((owners == row).sum(),) * 2
+
+
 def test_the_format_pages_snippets_need_no_hookrun(tmp_path, monkeypatch):
     pytest.importorskip("xarray")
     layer, values = "blocks.11.attn", Column(np.ones((2, 3, 4), "f4"), ("token", "feature"))
