@@ -9,7 +9,7 @@ defaults:
 
 layers: null  # a name, a pattern or a list; unset, the last layer whose positions reach the target
 target: predicted  # what is differentiated: predicted, label, loss, sum, a class index or file.py:fn
-reduce: none  # over positions or tokens: none, mean, max, cls or last
+reduce: none  # over positions or tokens: none, mean, max, cls, last, pool:4, ...
 attribution: []  # gradcam, integrated_gradients, rollout, ...
 metrics: []  # deletion, insertion, randomization
 output: null  # unset, results.h5 in hydra.run.dir

@@ -38,6 +38,7 @@ RECORDED = {
     "docs/probing.md": [
         {f"layer{n}.{m}/activation": (8, 32 << n) for n in (1, 2, 3, 4) for m in (0, 1)},
         {"layer4/gradcam": (8, 7, 7)},
+        {"layer4/stats/mean": (512,)},
     ],
     "docs/format.md": [{"blocks.11.attn/gradient": (8, 197, 192)}],
 }
@@ -63,9 +64,10 @@ def sound_arrays(path, command):
             assert (row.status == "fired" or is_the_puzzle) and "unknown" not in row.cause, (command, row)
             if row.status == "fired":
                 run = results.run(row.run)
-                values = (run[row.layer] if row.layer else run.attributions)[row.tensor][:]
+                name = "stats/mean" if row.tensor == "stats" else row.tensor
+                values = (run[row.layer] if row.layer else run.attributions)[name][:]
                 assert np.isfinite(values).all() and values.any(), (command, row)
-                shapes[f"{row.layer}/{row.tensor}".lstrip("/")] = values.shape
+                shapes[f"{row.layer}/{name}".lstrip("/")] = values.shape
     return shapes
 
 

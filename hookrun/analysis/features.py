@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hookrun.common.messages import RunLabels, log, some
 from hookrun.common.records import SEQUENCE_AXES, SEQUENCES
-from hookrun.common.schema import TENSORS
+from hookrun.common.schema import TENSORS, WEIGHT_GRADIENT
 from hookrun.errors import BadInput
 from hookrun.store import Array, Results, RunResults, Tensors, open_results
 
@@ -148,7 +148,7 @@ def _setting(run: RunResults, key: str) -> Any:
 
 
 def _usual_tensor(layers: Sequence[Tensors]) -> str:
-    kinds = ("activation", *TENSORS, "weight_gradient")
+    kinds = ("activation", *TENSORS, WEIGHT_GRADIENT)
     kind = next((kind for kind in kinds if any(kind in tensors for tensors in layers)), "activation")
     if kind != "activation":
         log.info("The file has no activations, so the tensor %s is used.", kind)

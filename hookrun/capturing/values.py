@@ -53,9 +53,9 @@ def unwrap(leaf: Tensor | PackedSequence, real: Tensor | None = None) -> Unwrapp
         def nest(data: Tensor) -> Tensor:
             return torch.nested.nested_tensor_from_jagged(data, offsets, lengths, jagged_dim=axis)
 
-        return Unwrapped(leaf.values(), nest, lambda data: _pad(nest(data).unbind()))
+        return Unwrapped(leaf.values(), nest, lambda data: pad_rows(nest(data).unbind()))
     if leaf.is_nested:
-        return Unwrapped(leaf, _same, lambda data: _pad(data.unbind()))
+        return Unwrapped(leaf, _same, lambda data: pad_rows(data.unbind()))
     if real is not None and leaf.shape[:2] == real.shape:
         return Unwrapped(leaf, _same, lambda data: _keep_real(data, real))
     return Unwrapped(leaf, _same, _plain)
@@ -84,7 +84,7 @@ def _plain(data: Tensor) -> Value:
     return Value(torch.view_as_real(data.resolve_conj()) if data.is_complex() else data)
 
 
-def _pad(rows: Sequence[Tensor]) -> Value:
+def pad_rows(rows: Sequence[Tensor]) -> Value:
     sizes = torch.tensor([row.shape for row in rows])
     padded = rows[0].new_zeros(len(rows), *sizes.amax(0).tolist())
     for index, row in enumerate(rows):

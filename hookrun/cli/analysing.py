@@ -96,7 +96,9 @@ def _read_pictures(stored: RunResults, rows: Sequence[int], trust: bool) -> figu
 
     for name in {"model", "dataset"}.intersection(stored.provenance.get("supplied", ())):
         raise BadInput(f"The {name} was a Python object given to hookrun.run.")
-    config = replace(run_from_yaml(stored.config, (), trust=trust).config, target="predicted", reduce="none")
+    config = replace(
+        run_from_yaml(stored.config, (), trust=trust).config, target="predicted", reduce="none", attribution=[]
+    )
     if not trust:
         refuse_foreign_code(config)
     from hookrun.job.pictures import read_pictures

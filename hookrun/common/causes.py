@@ -91,6 +91,8 @@ CAUSES = {
     "unused_output": Cause(passes_strict=True),
     "no_target": Cause(),
     "not_float": Cause(),
+    "no_parameters": Cause(),
+    "unused_parameter": Cause(passes_strict=True),
     # What to beware of in the values.
     "samples_coupled": Cause(affects_maps=True, unrepeatable=True),
     "random": Cause(affects_maps=True, unrepeatable=True),
@@ -103,6 +105,8 @@ CAUSES = {
     "not_finite": Cause(detect=_not_finite),
     "float16_range": Cause(),
     "no_positions": Cause(),
+    "no_units": Cause(),
+    "swamped": Cause(),
     "constant_map": Cause(),
     "incomplete_map": Cause(),
     # What was missing, assumed or lost when the model and the data were read.

@@ -15,6 +15,8 @@ from hookrun.common.checks import Check, InvalidValue, either, flag, list_of, on
 
 TENSORS = ("input", "activation", "gradient", "input_gradient", "attention", "attention_gradient")
 AXES = ("channel", "height", "width", "token", "feature", "head", "query", "key", "window")
+WEIGHT_GRADIENT = "weight_gradient"  # which a hook may store too, though no layer passes it on
+STATS = ("mean", "std", "max", "active", "top")
 METRICS = ("deletion", "insertion", "randomization")
 # Each of `attribution.methods`, which imports torch, with the checks of its options.
 METHODS: dict[str, dict[str, Check]] = {
@@ -94,8 +96,24 @@ def _classes(value: Any) -> Any:
     return one_or_list(checks.text, range(1, 100_001))(value)
 
 
+def _sized_reduction(value: Any) -> str:
+    name, _, size = str(value).strip().lower().partition(":")
+    if not (
+        size.isascii() and size.isdecimal() and 1 <= int(size[:9]) <= {"pool": 256, "project": 1 << 20}.get(name, 0)
+    ):
+        raise InvalidValue("pool:SIDE (1 to 256), project:SIZE (1 to 1048576)")
+    return f"{name}:{int(size)}"
+
+
+def names_function(reduce: str) -> bool:
+    """Whether a value of `reduce` is `file.py:fn`."""
+    return ":" in reduce and not reduce.rpartition(":")[2].isdecimal()
+
+
 def _hooks(value: Any) -> dict[str, list[str]]:
-    return {name: list_of(one_of(*TENSORS))(tensors) for name, tensors in checks.mapping(value).items()}
+    return {
+        name: list_of(one_of(*TENSORS, WEIGHT_GRADIENT))(tensors) for name, tensors in checks.mapping(value).items()
+    }
 
 
 def _options(value: Any) -> dict[str, Any]:
@@ -195,7 +213,7 @@ class Config:
     hook: dict[str, list[str]] = key(  # each chosen hook, with the TENSORS that it stores
         {},
         _hooks,
-        "tensor, forward, forward_pre, full_backward, attention, none",
+        "tensor, forward, forward_pre, full_backward, attention, weight_gradient, none",
         Trait.GROUP | Trait.LIST | Trait.PER_RUN,
     )
     modes: Modes = section(Modes, "default, train, unfused", Trait.GROUP)
@@ -205,7 +223,14 @@ class Config:
         "predicted, label, loss, sum, a class index, file.py:fn",
         Trait.FUNCTION | Trait.PER_RUN,
     )
-    reduce: str = choice("none", "mean", "max", "cls", "last", "word", traits=Trait.PER_RUN)
+    reduce: str = key(
+        "none",
+        either(one_of("none", "mean", "max", "cls", "last", "word", "norm"), _sized_reduction, checks.function),
+        "none, mean, max, cls, last, word, norm, pool:4, project:4096, file.py:fn",
+        Trait.FUNCTION | Trait.PER_RUN,
+    )
+    stats: Any = key(None, list_of(one_of(*STATS), distinct=True), f"a list of {', '.join(STATS)}", Trait.LIST)
+    stats_top: int = key(9, whole(1, 1000), "9: how many samples stats=top keeps for each unit")
     axes: Any = key(None, list_of(one_of(*AXES)), f"a list of {', '.join(AXES)}", Trait.LIST)
     attribution: Any = key(
         None,
@@ -260,6 +285,10 @@ class Config:
         if self.modes.no_grad is True:
             kinds.discard("attention_gradient")
         return tuple(kind for kind in TENSORS if kind in kinds)
+
+    @property
+    def takes_weight_gradients(self) -> bool:
+        return any(WEIGHT_GRADIENT in stored for stored in self.hook.values())
 
 
 @dataclass(frozen=True)

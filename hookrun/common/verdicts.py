@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hookrun.common.causes import CAUSES, Finding, Stored, Tally, causes_in
 from hookrun.common.records import GRADIENT_KINDS, Findings, Key
+from hookrun.common.schema import WEIGHT_GRADIENT
 
 _UNKNOWN = Finding(
     "unknown", "Nothing was recorded, and no known cause fits.", "Report this as a bug, with the model.", skips=True
@@ -127,7 +128,7 @@ def _explain(key: Key, known: list[Finding], tally: Tally, status: str, calls: i
         found.append(Finding("data_dependent", share, "Keep the rows that the layer's `fired` flags."))
         found += [finding for finding in known if finding.skips and not _says_not_called(finding)]
     found += [finding for finding in known if not finding.skips]
-    stored = Stored(key.name, key.kind in GRADIENT_KINDS, calls, tally)
+    stored = Stored(key.name, key.kind in (*GRADIENT_KINDS, WEIGHT_GRADIENT), calls, tally)
     for name, cause in CAUSES.items():
         if cause.detect and (detail := cause.detect(stored)):
             found.append(Finding(name, detail))

@@ -8,7 +8,7 @@ from typing import Any
 
 from hookrun.common.checks import Check, InvalidValue
 from hookrun.common.messages import did_you_mean
-from hookrun.common.schema import KEYS, METHODS, TENSORS, Config, Trait, keys_with
+from hookrun.common.schema import KEYS, METHODS, TENSORS, WEIGHT_GRADIENT, Config, Trait, keys_with
 from hookrun.errors import BadInput
 
 Values = dict[str, Any]
@@ -155,8 +155,10 @@ def _conflicts(config: Config) -> Iterator[str]:
                 f"not {method!r}.{did_you_mean(method, [*METHODS, *own], 1)}"
             )
     for function, name in zip(functions, own, strict=True):
-        if name in (*METHODS, *TENSORS) or own.count(name) > 1:
+        if name in (*METHODS, *TENSORS, WEIGHT_GRADIENT, "stats") or own.count(name) > 1:
             yield f"attribution=[{function}] would be stored as {name}, which is taken. Rename the function."
+    if config.takes_weight_gradients and config.modes.no_grad is True:
+        yield "hook=weight_gradient needs gradients, which modes.no_grad=true turns off."
     if config.metrics and not config.attribution:
         yield "metrics measure attribution maps. Add a method, such as attribution=[gradcam]."
     if config.shard is not None and config.shard >= config.shards:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from hookrun.common.schema import KEYS, Config, Run
+from hookrun.common.schema import KEYS, Config, Run, names_function
 from hookrun.config.composer import Composer
 from hookrun.config.keys import GROUPS, Values, disable_interpolation, map_text
 from hookrun.config.overrides import Setting, parse_argument
@@ -99,6 +99,8 @@ def _foreign_code(config: Config) -> Iterator[str]:
         "preprocess": config.preprocess.factory,
     }
     yield from (f"{name}.factory={factory}" for name, factory in factories.items() if factory)
+    if names_function(config.reduce):
+        yield f"reduce={config.reduce}"
     if ":" in str(config.target):
         yield f"target={config.target}"
     yield from (f"attribution=[{name}]" for name in config.attribution if ":" in name)

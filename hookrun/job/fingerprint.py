@@ -24,6 +24,7 @@ _DIGESTS = {
     "weights": "the model's weights differ",
     "target": "the target function differs",
     "attribution": "an attribution function, or a file among its options, was edited",
+    "reduce": "the function of `reduce` differs",
     "code": "the file of the model's factory, or of the preprocessing, was edited",
     "data": "the data differs: samples were added, removed, renamed or changed",
 }
@@ -45,6 +46,7 @@ def pass_fingerprints(planned: Pass) -> dict[int, Fingerprint]:
         provenance = record.provenance
         found[run.index] = config_fingerprint(run) | {
             "weights": provenance["weights_sha256"],
+            "reduce": provenance["reduce_sha256"],
             "target": provenance["target_sha256"],
             "attribution": provenance["attribution_sha256"],
             "code": [provenance["model"].get(f"{key}_sha256") for key in ("factory", "preprocess_factory")],

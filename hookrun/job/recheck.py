@@ -1,5 +1,6 @@
 """Stored rows beside their reference, for `hookrun verify` and before a stopped job goes on."""
 
+import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.common.causes import CAUSES
-from hookrun.common.records import ALONE, Caution, Findings, Key
+from hookrun.common.records import ALONE, Caution, Column, Findings, Key
 from hookrun.runner.passes import Fetch, chunks
 from hookrun.runner.plan import Pass
 from hookrun.store.segments import Segment
+from hookrun.store.summaries import is_summarised, sketch
 from hookrun.store.work import PassFolder
 
 _FEW, _MANY = 4, 256
@@ -56,7 +58,9 @@ def _first_that_differs(planned: Pass, segment: Segment, rows: list[int], chancy
                         continue
                     gap, norm = np.inf, 1.0
                     if key in blocks and key in chunk.columns:
-                        gap, norm = row_gap(chunk.columns[key].row(position), blocks[key].read_sample(data, row))
+                        ours = chunk.columns[key]
+                        ours = Column(sketch(ours.values)) if is_summarised(key) else ours
+                        gap, norm = row_gap(ours.row(position), blocks[key].read_sample(data, row))
                     if gap > tolerance(key, planned.setup.config.precision) * max(norm, is_target) + 1e-6:
                         name = segment.identities()[row][0]
                         return f"{key.name}{f' of {key.layer}' if key.layer else ''} for the sample {name!r}"
@@ -65,7 +69,7 @@ def _first_that_differs(planned: Pass, segment: Segment, rows: list[int], chancy
 
 def tolerance(key: Key, precision: str) -> float:
     """In float32, rounding flips a few ReLUs, which moves a gradient far more than an activation."""
-    forward = key.group == "samples" or key.kind in ("activation", "input", "attention", "rollout")
+    forward = key.group == "samples" or key.kind in ("activation", "input", "attention", "rollout", "stats")
     by_precision = {"float64": (1e-6, 1e-6), "float32": (1e-3, 3e-2)}.get(precision, (5e-2, 0.3))
     stored = 2e-3 if "float16" in key.variant else 1e-6
     return 0.05 if key.group == "metrics" else max(by_precision[not forward], stored)
@@ -83,3 +87,15 @@ def row_gap(ours: NDArray[Any], stored: NDArray[Any]) -> tuple[float, float]:
         return np.inf, 1.0
     ours, stored = (np.nan_to_num(row, posinf=0, neginf=0) for row in (ours, stored))
     return float(np.linalg.norm(ours - stored)), float(max(np.linalg.norm(ours), np.linalg.norm(stored)))
+
+
+def summary_differs(name: str, ours: NDArray[Any], stored: NDArray[Any], is_whole: bool, limit: float) -> bool:
+    """For one array of `stats`. Unless `ours` is of every sample, it can only show that a maximum is too low."""
+    if ours.shape != stored.shape:
+        return True
+    if name in ("top_sample", "top_position") or not (is_whole or name in ("max", "top_value")):
+        return False  # rounding may swap two that are nearly equal
+    if not is_whole:
+        ours = np.where(ours > stored, ours, stored)
+    gap, norm = row_gap(ours, stored)
+    return gap > (max(limit, 1e-2) if name == "active" else limit) * norm + 1e-6 * math.sqrt(len(ours))

@@ -9,19 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from hookrun.common.causes import causes_in
-from hookrun.common.messages import some
+from hookrun.common.messages import log, some
 from hookrun.common.records import Column, Key, RunIndex, RunRecord
 from hookrun.common.schema import Run
 from hookrun.common.verdicts import site_name
 from hookrun.errors import BadInput
 from hookrun.job.fingerprint import changed_samples, stored_positions, stored_samples
 from hookrun.job.progress import progress_bar
-from hookrun.job.recheck import reference_chunks, row_gap, tolerance
+from hookrun.job.recheck import reference_chunks, row_gap, summary_differs, tolerance
 from hookrun.runner.plan import Pass, make_plan
 from hookrun.runner.provenance import versions
 from hookrun.runner.setup import Supplied
 from hookrun.store import Array, NotStored, Results, RunResults, open_results
 from hookrun.store.disk import to_json
+from hookrun.store.summaries import Summary, is_summarised
 
 _SAMPLED_ROWS = 8
 
@@ -117,6 +118,7 @@ class _Comparison:
         """`row_of` gives the file's row for each position in the dataset that is to be compared."""
         errors: dict[str, list[tuple[int, float, float, float]]] = {}
         counterparts = cache(self._counterparts)
+        summaries: dict[Key, Summary] = {}
         with (
             closing(reference_chunks(self._pass, list(row_of))) as computed,
             progress_bar("Verifying", len(row_of)) as bar,
@@ -124,6 +126,9 @@ class _Comparison:
             for chunk in (fetch() for fetch in computed):
                 rows = [row_of[index] for index in chunk.indices]
                 for key, column in chunk.columns.items():
+                    if is_summarised(key):
+                        summaries[key] = Summary.of(column, rows).merged(summaries.get(key))
+                        continue
                     limit = tolerance(key, self._config.precision)
                     for label, array in counterparts(key, column.values.dtype.kind == "f"):
                         found = [(np.inf, 1.0)] * len(rows) if array is None else _gaps(column, array, rows)
@@ -133,6 +138,7 @@ class _Comparison:
                 self.rows += len(chunk.indices)
                 bar.update(len(chunk.indices))
         self._pass.setup.release()
+        yield from self._summaries_off(summaries)
         for label, gaps in errors.items():
             # A row that is nearly zero is judged by the size of the others, and a metric or a target by 1.
             floor = 1.0 if label.split("/")[2] in ("metrics", "samples") else 0.1 * max(norm for _, _, norm, _ in gaps)
@@ -147,7 +153,18 @@ class _Comparison:
                 )
                 yield f"{label} {size}, in row {some(off, 3)}."
 
-    def _counterparts(self, key: Key, is_float: bool) -> list[tuple[str, Array | None]]:
+    def _summaries_off(self, summaries: dict[Key, Summary]) -> Iterator[str]:
+        is_whole = self.rows == len(self._stored.samples.id)
+        if summaries and not is_whole:
+            log.info("Of the stats, a few samples can test only the maxima. --all recomputes them in full.")
+        for key, summary in summaries.items():
+            limit = tolerance(key, self._config.precision)
+            for name, ours in summary.finished().items():
+                for label, array in self._counterparts(key, True, f"/{name}"):
+                    if array is None or summary_differs(name, ours, array[:], is_whole, limit):
+                        yield f"{label} is not what the samples give."
+
+    def _counterparts(self, key: Key, is_float: bool, part: str = "") -> list[tuple[str, Array | None]]:
         """Where the runs keep this array, once for those that share it. None where one should, and does not."""
         batching = self._pass.diagnosis.batching
         is_result = key.group == "samples" and is_float and not (batching.random or batching.coupled)
@@ -157,9 +174,9 @@ class _Comparison:
         for record in self._index.wanting(key):
             stored = self._runs[record.index]
             for site in self._sites(key, record, stored):
-                name = f"{site}/{key.name}" if site else key.name
+                name = f"{site}/{key.name}{part}" if site else key.name
                 try:
-                    array = stored[site][key.name] if key.group == "layers" else getattr(stored, key.group)[name]
+                    array = stored[site][key.name + part] if key.group == "layers" else getattr(stored, key.group)[name]
                 except NotStored:
                     array = None
                 is_newer = is_result and array is None  # a column that the file's hookrun did not store

@@ -71,6 +71,8 @@ def capture(
     config = runs_from_keys({"layers": everything.as_patterns(layers), "hook": hook, "modes": modes}).config
     if not config.layers:
         raise BadInput("hookrun.capture needs at least one layer.")
+    if config.takes_weight_gradients:
+        raise BadInput("hook=weight_gradient runs each sample alone, which hookrun.capture cannot. Use hookrun.run.")
     trace = Trace(everything.select(config.layers), config.tensors)
     check_call_slot()
     session = _Session(everything, trace, config.modes, sample_axis)

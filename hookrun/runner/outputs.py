@@ -17,12 +17,12 @@ from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
 from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.reducing import reduced
 from hookrun.runner.setup import Setup
-from hookrun.tensors.axes import POSITIONS, Axes, Follows, SampleTensor
+from hookrun.tensors.axes import POSITIONS, Axes, Follows, Layout, SampleTensor
 from hookrun.tensors.batch import MAIN, Batch
-from hookrun.tensors.reductions import REDUCED_KINDS, objection, reduce_rows
+from hookrun.tensors.reductions import REDUCED_KINDS, objection, swamping
 from hookrun.tensors.targets import BadLabel
-from hookrun.tensors.words import word_means
 
 PREVIEWS, _PREVIEW_SIDE = 16, 224
 _PADDING_COUNTED = Finding(
@@ -41,7 +41,7 @@ class Form(NamedTuple):
     compression: str
 
     def __str__(self) -> str:
-        return "-".join(self)
+        return "-".join(self).replace(" ", "%20")  # it is one word of a key's variant
 
 
 class RunRequest(NamedTuple):
@@ -240,8 +240,6 @@ class LayerTensors(Output):
 
     def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
         findings = diagnosis.targets[self.variant or 0].findings_at(self.layer, self.kind)
-        model = diagnosis.model
-        is_unmarked = model.masks_unmarked and not model.picture
         layouts = filter(None, map(diagnosis.layout, findings))
         has_positions = any(layout.axes.index(*POSITIONS) for layout in layouts)
         for key, found in findings.items() if self.reduce != "none" else ():
@@ -255,19 +253,28 @@ class LayerTensors(Output):
                     f"reduce={self.reduce} does not fit the {key.name} of {self.typed}, "
                     f"whose shape is {layout.describe()}: {reason}."
                 )
-            has_sizes = any(finding.cause in ("nested_tensor", "ragged") for finding in found)
-            is_unknown = (is_unmarked and layout.axes.index("token") and not has_sizes) or layout.axes.follow("unsure")
-            if is_unknown and self.reduce != "cls":
-                found.append(_PADDING_COUNTED)
+            if self.reduce != "cls":
+                found += padding_findings(diagnosis, layout, found)
         return findings
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
         columns = {}
         for key in result.keys(self.layer, self.kind):
-            rows = result.tensors[key]
-            rows = word_means(rows, result.batch.samples) if self.reduce == "word" else reduce_rows(rows, self.reduce)
+            rows = reduced(result.tensors[key], self.reduce, result.batch.samples, engine)
             columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows))
         return columns
+
+    def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:
+        keys = result.keys(self.layer, self.kind) if self.reduce == "mean" and self.kind not in GRADIENT_KINDS else []
+        return self.compute(result, engine), {key: swamping(result.tensors[key]) for key in keys}
+
+
+def padding_findings(diagnosis: Diagnosis, layout: Layout, known: Sequence[Finding]) -> list[Finding]:
+    """A warning for a summary over positions of which some may be padding."""
+    is_unmarked = diagnosis.model.masks_unmarked and not diagnosis.model.picture
+    has_sizes = any(finding.cause in ("nested_tensor", "ragged") for finding in known)
+    is_unknown = (is_unmarked and layout.axes.index("token") and not has_sizes) or layout.axes.follow("unsure")
+    return [_PADDING_COUNTED] if is_unknown else []
 
 
 def _no_class(classes: NDArray[Any]) -> Finding | None:

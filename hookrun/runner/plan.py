@@ -14,11 +14,11 @@ from hookrun.capturing.rewrites import RewriteOptions
 from hookrun.capturing.taps import Wanted
 from hookrun.common.messages import RunLabels, log, some
 from hookrun.common.records import Chunk, Column, Findings, Key, PassRecord, RunRecord
-from hookrun.common.schema import PER_RUN, Config, Run
+from hookrun.common.schema import PER_RUN, Config, Run, names_function
 from hookrun.common.usercode import source_digest
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed
-from hookrun.runner import fast, sequences, sizes  # noqa: F401  (importing `sequences` adds its outputs)
+from hookrun.runner import fast, sequences, sizes, stats, weight_gradients  # noqa: F401  (some only add their outputs)
 from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
 from hookrun.runner.engine import BatchResult, Engine, Strategy
 from hookrun.runner.grouping import Grouping
@@ -27,6 +27,7 @@ from hookrun.runner.outputs import Computed, Demands, LayerTensors, Output, RunR
 from hookrun.runner.packing import pack
 from hookrun.runner.provenance import provenance, sketch
 from hookrun.runner.setup import Setup, Supplied
+from hookrun.store.summaries import is_summarised
 from hookrun.tensors.targets import Target
 
 _MODEL_BUDGET = 2 << 30  # bytes of models that wait in memory for their turn; the others are built again
@@ -60,7 +61,9 @@ class Pass:
 
     @property
     def sample_bytes(self) -> int:
-        return sum(size for key, size in self.record.row_bytes.items() if key.group != "previews")
+        return sum(
+            size for key, size in self.record.row_bytes.items() if key.group != "previews" and not is_summarised(key)
+        )
 
 
 @dataclass(frozen=True)
@@ -180,7 +183,8 @@ def _requests(runs: Sequence[Run], setup: Setup) -> tuple[list[Target], list[Run
     requests = []
     for config in (run.config for run in runs):
         target, patterns = setup.target(config), config.layers
-        if not patterns and (config.tensors or any(find_method(name).reads == "layer" for name in config.attribution)):
+        needs_layers = config.tensors or config.stats or config.takes_weight_gradients
+        if not patterns and (needs_layers or any(find_method(name).reads == "layer" for name in config.attribution)):
             choose = last_attention_layer if "attention" in config.tensors else last_layer_reaching_target
             question = choose, int if isinstance(target, int) else target  # every class is reached by the same layers
             if question not in defaults:
@@ -239,6 +243,7 @@ def _run_record(
     own = {
         "target_sha256": source_digest(target) if ":" in target else None,
         "attribution_sha256": _attribution_digests(run.config),
+        "reduce_sha256": source_digest(run.config.reduce) if names_function(run.config.reduce) else None,
         "logits": diagnosis.targets[request.variant].readout.logits,
         "outline": setup.layers.outline(layers)
         | {"depth": {n: depths[at] for n, at in layers.items() if at in depths}},

@@ -14,7 +14,7 @@ from torch import nn
 from hookrun.capturing.layers import Layers
 from hookrun.capturing.restore import patched
 from hookrun.capturing.taps import Wanted
-from hookrun.common.schema import Config
+from hookrun.common.schema import Config, names_function
 from hookrun.common.usercode import load_function
 from hookrun.data import Samples, load_samples, open_samples
 from hookrun.diagnosis import Diagnosis, DiagnosisRequest, DryRuns, diagnose
@@ -50,6 +50,8 @@ class Setup:
         self.config, self.supplied = config, supplied
         self.placement = Placement(config)
         self.target(config)  # a wrong name is refused before the model is built
+        if names_function(config.reduce):
+            load_function(config.reduce, "reduce")
         self.model_bytes = sum(p.nbytes for p in self.model.module.parameters() if not nn.parameter.is_lazy(p))
         machine.imports_are_done()
         self.samples = open_samples(config, self.model, supplied.dataset)

@@ -15,7 +15,7 @@ from hookrun.common.records import INDEX_GROUPS, MASKS, SEQUENCE_AXES, Findings,
 from hookrun.errors import RunFailed
 from hookrun.store.scatter import ranges
 from hookrun.store.segments import PACKED, TEXT, Block, Segment, add_findings
-from hookrun.store.summaries import Summary
+from hookrun.store.summaries import Summary, is_summarised
 from hookrun.store.work import PassFolder
 from hookrun.store.writer import compression_rule
 
@@ -130,7 +130,7 @@ class PassLayout:
             add_findings(self.findings, segment.findings)
             self._is_summarised |= bool(segment.summaries)
             for key, blocks in segment.blocks.items():
-                for block in blocks:
+                for block in () if is_summarised(key) else blocks:
                     self._add(key, block, segment.indices[block.start : block.start + block.count])
         self.unreadable = {index: unreadable[index] for index in sorted(unreadable) if not stored[index]}
         self.rows = int(stored.sum())

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from hookrun.common.causes import Finding
 from hookrun.common.records import MASKS, Chunk, Column, Findings, Identity, Key
 from hookrun.store.disk import load_json, save_json, write_at
-from hookrun.store.summaries import Summary, is_summarised
+from hookrun.store.summaries import Summary, is_summarised, sketch
 
 TEXT = "|O"
 # Attributes of a packed array: the sequence that its rows follow, and where that axis lay, unless it was the first.
@@ -177,7 +177,8 @@ class OpenSegment:
             for key, column in chunk.columns.items():
                 if is_summarised(key):
                     self._summaries[key] = Summary.of(column, chunk.indices).merged(self._summaries.get(key))
-                elif len(column.values):
+                    column = Column(sketch(column.values))
+                if len(column.values):
                     pieces.setdefault(key, []).extend(_pieces(len(segment.indices), column))
             segment.indices += chunk.indices
             segment.unreadable.update(chunk.unreadable)

@@ -294,8 +294,8 @@ class _PassDatasets:
                 group |= self._scales[part]
             if summed := {name: self._checksums[part] for name, part in members.items() if part in self._checksums}:
                 _descend(sums, path).update(summed)
-        for (*path, name), key in view.summaries():
-            _descend(tree, path)[name], _descend(sums, path)[name] = self._summaries[key]
+        for path, key in view.summaries():
+            _descend(tree, path[:-1])[path[-1]], _descend(sums, path[:-1])[path[-1]] = self._summaries[key]
         if "previews" in tree:
             tree["previews"]["row"] = self._preview_rows
         tree["samples"] |= self._names

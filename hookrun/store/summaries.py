@@ -23,6 +23,15 @@ def is_summarised(key: Key) -> bool:
     return key.group == "layers" and key.kind == STATS
 
 
+def sketch(rows: Floats) -> Floats:
+    """(sample, 8): enough of each row to tell, before a stopped job goes on, that the model still gives it."""
+    count, mean, squares = rows[:, :3].swapaxes(0, 1)
+    weights = np.cos(np.arange(rows.shape[2])[:, None] * [0, 1, 2.3, 3.7])
+    with np.errstate(invalid="ignore", over="ignore"):
+        sizes = np.sqrt(mean**2 + squares / np.maximum(count, 1))
+        return np.concatenate([mean @ weights, sizes @ weights], 1)
+
+
 @dataclass(frozen=True)
 class Summary:
     """Of each unit, over some samples. Merging gives the same in any order, to the rounding of float64."""

@@ -1,20 +1,33 @@
-"""`reduce=`: one vector for each sample in place of one for each position."""
+"""`reduce=`: less for each sample than a vector at each position."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from hookrun.tensors.axes import POSITIONS, Layout, SampleTensor, first_real
+from hookrun.common.causes import Finding
+from hookrun.common.schema import names_function
+from hookrun.errors import BadInput
+from hookrun.tensors.axes import POSITIONS, Axes, Layout, SampleTensor, first_real, widened
+from hookrun.tensors.projection import project
 from hookrun.tensors.words import token_axis
 
 REDUCED_KINDS = ("activation", "gradient", "input", "input_gradient")
+_GRID = ("depth", "height", "width")
+_SWAMPING_RATIO = 8
+
+
+def takes_whole_tensors(how: str) -> bool:
+    """Whether the reduction needs no axis of positions."""
+    return how == "norm" or how.startswith("project:") or names_function(how)
 
 
 def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | None:
     """Why a tensor cannot be reduced in this way, and what to do instead."""
     axes, shape = layout.axes, layout.row_shape
-    if how == "none":
+    if how == "none" or takes_whole_tensors(how):
         return None
     if not axes.positions_known:
         guess = {2: "token,feature", 3: "channel,height,width"}.get(len(axes.names), "channel,token,height,width")
@@ -30,6 +43,8 @@ def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | N
         )
     if how == "word" and positions and token_axis(axes) is None:
         return "it does not have a position for each token of the text. Use reduce=mean"
+    if how.startswith("pool:") and positions and not _has_grid(axes):
+        return "it has no grid. Use reduce=mean"
     in_sequence = positions in (["token"], ["query"])
     if how == "last" and positions and not in_sequence:
         return "it has no sequence of tokens. Use reduce=mean or reduce=max"
@@ -39,11 +54,17 @@ def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | N
     return None
 
 
-def reduce_rows(rows: SampleTensor, how: str) -> SampleTensor:
-    """A tensor with no positions stays as it is."""
-    dims = rows.axes.index(*POSITIONS)
+def reduce_rows(rows: SampleTensor, how: str, seed: int = 0) -> SampleTensor:
+    """Under a reduction over positions, a tensor that has none stays as it is."""
+    dims, (name, _, size) = rows.axes.index(*POSITIONS), how.partition(":")
+    if name == "norm":
+        return SampleTensor.plain(_each_flat(rows, _norms))
+    if name == "project":
+        return SampleTensor.plain(_each_flat(rows, lambda flat: project(flat, int(size), seed)), "feature")
     if how == "none" or not dims:
         return rows
+    if name == "pool":
+        return _on_coarser_grid(rows, int(size))
     if how == "cls":
         tensor = first_real(rows.tensor, dims[0], rows.real_along(dims[0]))
     elif how == "last":
@@ -63,7 +84,7 @@ def _pool(rows: SampleTensor, dims: list[int], how: str) -> Tensor:
     """Over the real positions, a picture's class and register tokens aside."""
     tensor, real, prefix = rows.tensor, rows.real(), rows.axes.prefix
     if not tensor.is_floating_point():
-        tensor = tensor.float() if tensor.is_mps else tensor.double()
+        tensor = _floats(tensor)
     if real is not None:
         real = real.expand_as(tensor).narrow(dims[0], prefix, tensor.shape[dims[0]] - prefix)
     tensor = tensor.narrow(dims[0], prefix, tensor.shape[dims[0]] - prefix)
@@ -72,3 +93,64 @@ def _pool(rows: SampleTensor, dims: list[int], how: str) -> Tensor:
     if how == "max":
         return tensor.masked_fill(~real, -math.inf).amax(dims)
     return tensor.masked_fill(~real, 0).sum(dims) / real.sum(dims)
+
+
+def _floats(tensor: Tensor) -> Tensor:
+    return widened(tensor) if tensor.is_floating_point() else tensor.float() if tensor.is_mps else tensor.double()
+
+
+def _each_flat(rows: SampleTensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """`change` of (sample, value), which holds real positions only, one after another."""
+    padded = [dim for dim in range(1, rows.tensor.ndim) if rows.real_along(dim) is not None]
+    first = sorted({*padded, *rows.axes.index("token")})
+    parts = (rows.row(index)[None] for index in range(len(rows.tensor))) if padded else [rows.tensor]
+    ordered = (part.movedim(first, list(range(1, len(first) + 1))) for part in parts)
+    return torch.cat([change(_floats(part).reshape(len(part), -1)) for part in ordered])
+
+
+def _norms(flat: Tensor) -> Tensor:
+    """Summed in float64, since float32 loses digits over millions of values."""
+    norms: Tensor = torch.linalg.vector_norm(flat, dim=1, dtype=None if flat.is_mps else torch.float64)
+    return norms
+
+
+def _has_grid(axes: Axes) -> bool:
+    return bool(axes.index("height") and axes.index("width")) or bool(axes.grid and len(axes.index("token")) == 1)
+
+
+def _on_coarser_grid(rows: SampleTensor, side: int) -> SampleTensor:
+    """The means of adaptive average pooling. A picture's tokens are first laid on their grid."""
+    if not _has_grid(rows.axes):
+        raise BadInput(f"reduce=pool:{side} needs a grid, and a sample's tokens do not fill one. Use reduce=mean.")
+    tensor, names = _floats(rows.tensor), list(rows.axes.names)
+    if rows.axes.grid and "height" not in names:
+        [dim], prefix = rows.axes.index("token"), rows.axes.prefix
+        tensor = torch.unflatten(tensor.narrow(dim, prefix, tensor.shape[dim] - prefix), dim, rows.axes.grid)
+        names[dim - 1 : dim] = ["height", "width"]
+    elif rows.masks or rows.sizes is not None:
+        alone = (SampleTensor(rows.row(index)[None], rows.axes) for index in range(len(tensor)))
+        return SampleTensor.plain(torch.cat([_on_coarser_grid(each, side).tensor for each in alone]), *names)
+    for dim in (dim for dim, name in enumerate(names, 1) if name in _GRID):
+        size = tensor.shape[dim]
+        spans = ((size * cell // side, -(-size * (cell + 1) // side)) for cell in range(side))
+        tensor = torch.stack([tensor.narrow(dim, start, stop - start).mean(dim) for start, stop in spans], dim)
+    return SampleTensor.plain(tensor, *names)
+
+
+def swamping(rows: SampleTensor) -> list[Finding]:
+    """A warning if one token of the first sample's text is so large that means and top lists are mostly about it."""
+    dims = rows.axes.index(*POSITIONS)
+    if len(dims) != 1 or rows.axes.index("token") != dims or rows.axes.grid or rows.tensor.ndim < 3:
+        return []
+    norms = _floats(rows.row(0)).movedim(dims[0] - 1, 0).flatten(1).norm(dim=1)
+    if len(norms) < 2:
+        return []
+    norms, order = norms.sort()
+    largest, usual, place = float(norms[-1]), float(norms[:-1].median()), int(order[-1])
+    if not largest > _SWAMPING_RATIO * usual > 0:
+        return []
+    detail = (
+        f"In the first sample, position {place} has a norm of {largest:,.4g}, against {usual:,.4g} elsewhere. "
+        "It swamps means and top lists."
+    )
+    return [Finding("swamped", detail, f"positions={place + 1}:" if place < len(norms) / 2 else "")]
