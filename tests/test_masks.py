@@ -174,3 +174,48 @@ def test_a_spectrogram_is_reduced_over_both_of_its_axes(record):
         floats(9, 12),
     )
     assert_close(record(model, x, layers="conv", hook="forward", reduce="mean")["conv"].activation, model(x))
+
+
+def test_a_class_token_is_known_without_a_tokenizer(record):
+    bert = seeded(lambda: transformers.BertModel(transformers.BertConfig(vocab_size=50, **SMALL)))
+    tokens = ids().index_fill(1, torch.tensor([0]), 1)
+    data, keys = {"input_ids": tokens, "attention_mask": RIGHT}, {"hook": "forward", "reduce": "cls"}
+    layer = "encoder.layer.0.output"
+    stored = record(bert, data, layers=layer, **keys)[layer].activation
+    assert_close(stored[1], seen(bert, layer, input_ids=tokens[1, :3])[0])
+    with pytest.raises(hookrun.BadInput, match="no class token"):  # its first token sees nothing after it
+        record(gpt2(), data, layers="transformer.ln_f", **keys)
+
+
+class TwoTexts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.late = nn.Embedding(50, 3), nn.Embedding(50, 3), nn.Linear(3, 3)
+
+    def forward(self, input_ids, attention_mask, decoder_input_ids, decoder_attention_mask):
+        first = self.first(input_ids)
+        first = self.late(first) if (input_ids == 1).any() else first
+        second = self.second(decoder_input_ids)
+        return (first * attention_mask[..., None]).sum(1) + (second * decoder_attention_mask[..., None]).sum(1)
+
+
+TWO_TEXTS = {
+    "input_ids": ids().index_put((torch.tensor(3), torch.tensor(0)), torch.tensor(1)),
+    "attention_mask": RIGHT,
+    "decoder_input_ids": ids(seed=1),
+    "decoder_attention_mask": RIGHT.flip(1),
+}
+
+
+def test_a_row_leaves_out_the_left_padding_of_a_second_sequence(record):
+    model = seeded(TwoTexts)
+    results = record(model, TWO_TEXTS, layers="second", hook="forward")
+    assert (results.samples["mask_2"][:] == RIGHT.flip(1).numpy()).all()
+    assert_close(results["second"].activation.row(1), model.second(ids(seed=1)[1, -3:]).detach())
+
+
+def test_a_layer_that_fires_late_is_reduced_or_says_that_it_is_not(record):
+    model, keys = seeded(TwoTexts), {"layers": "late", "hook": "forward", "reduce": "mean"}
+    assert "no_positions" in record(model, TWO_TEXTS, **keys).report[0]["cause"]
+    stored = record(model, TWO_TEXTS, axes=["token", "feature"], **keys)["late"].activation
+    assert_close(stored[3], model.late(model.first(TWO_TEXTS["input_ids"][3, :4])).mean(0).detach())

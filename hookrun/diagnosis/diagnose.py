@@ -75,7 +75,7 @@ def diagnose(dry: DryRuns, request: DiagnosisRequest) -> Diagnosis:
         tuple(replace(by_source[readout.source], readout=readout) for readout in places.readouts),
         places.tensors,
         places.batching,
-        _model_facts(dry, plain),
+        _model_facts(dry, plain, places),
         firing.returned,
         stop_after=firing.returned[-1] if may_stop else None,
     )
@@ -155,7 +155,7 @@ def _count_classes(dry: DryRuns, plain: PlainRun, repairs: Repairs, readout: Rea
     return None if scores is None else readout.class_logits(scores).shape[1]
 
 
-def _model_facts(dry: DryRuns, plain: PlainRun) -> ModelFacts:
+def _model_facts(dry: DryRuns, plain: PlainRun, places: SamplePlaces) -> ModelFacts:
     example, ops = dry.examples[0], plain.ops
     masks = ops.masks or any(map(is_flags, example.inputs[1:]))
     return ModelFacts(
@@ -163,6 +163,7 @@ def _model_facts(dry: DryRuns, plain: PlainRun) -> ModelFacts:
         input_shapes=dry.batch([example]).shapes,
         outputs=len(trees.leaves(ops.output)),
         masks_unmarked=masks and not any(each.is_marked for each in dry.inputs),
+        leads_with_summary=places.leads_with_summary,
         has_fast_path=ops.uses_multihead,
         attends=tuple(ops.fused),
         largest_bytes=ops.largest_bytes // len(plain.samples),

@@ -79,6 +79,7 @@ class ModelFacts:
     input_shapes: tuple[tuple[int, ...], ...] = ()  # those of the first example alone
     outputs: int = 1  # how many tensors the model returns
     masks_unmarked: bool = False  # it treats some positions as padding, and no input says which
+    leads_with_summary: bool = False  # every text starts with one token, whose values depend on the rest
     has_fast_path: bool = False  # torch's own for attention, which a tap on operations would close
     attends: tuple[str, ...] = ()  # the layers that call a fused attention kernel themselves
     largest_bytes: int = 0  # of any tensor that it makes, for each sample

@@ -1,9 +1,12 @@
 """Where the samples lie in each tensor, and whether they can share a batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
+
+import torch
 
 from hookrun.capturing.forward import CallName
 from hookrun.capturing.repairs import Repairs
@@ -11,11 +14,12 @@ from hookrun.capturing.taps import Wanted
 from hookrun.common.causes import CAUSES, Finding
 from hookrun.common.records import Key, Noted, gradient_key, output_key, with_gradients
 from hookrun.diagnosis.batching import COUPLED, BatchAxis, BatchAxisCheck
-from hookrun.diagnosis.dry import DryRuns
+from hookrun.diagnosis.dry import DryRuns, difference
 from hookrun.diagnosis.facts import Batching, DiagnosisRequest, TensorFacts
 from hookrun.diagnosis.ops import OpTrace, PlainRun, trace_ops
 from hookrun.diagnosis.trials import Trials, Values
 from hookrun.tensors.axes import Axes, Layout
+from hookrun.tensors.batch import MAIN
 from hookrun.tensors.targets import Readout
 
 _SHARED = Finding("no_batch_axis", "It has no sample axis, and is the same for every sample; each row is a copy.")
@@ -35,6 +39,7 @@ class SamplePlaces(NamedTuple):
     gradient_findings: dict[object, Noted]  # what spreads from the outputs to every gradient, by `Readout.source`
     readouts: list[Readout]  # which now know the outputs' layouts
     call_orders: set[tuple[CallName, ...]]
+    leads_with_summary: bool
 
 
 def find_samples(
@@ -100,7 +105,28 @@ def find_samples(
     }
     unrepeatable = {key for key, each in found.items() if any(CAUSES[f.cause].unrepeatable for f in each.findings)}
     batching = replace(batching, unrepeatable_output=any(not key.layer for key in unrepeatable))
-    return SamplePlaces(tensors, batching, findings, spread, placed, set(trials.returned))
+    has_summary = _leads_with_summary(dry, trials, found)
+    return SamplePlaces(tensors, batching, findings, spread, placed, set(trials.returned), has_summary)
+
+
+def _leads_with_summary(dry: DryRuns, trials: Trials, found: dict[Key, BatchAxis]) -> bool:
+    """What makes a class token: every text starts with it, and yet its values differ from one to the next."""
+    main = next((each for each in dry.inputs if each.name == MAIN), None)
+    if main is None or len(trials.singles) != len(dry.examples):
+        return False
+    path, (axis, *_) = next(iter(main.axes.items()))
+    starts = [each.by_path[path].select(axis, main.margins(each)[0]) for each in dry.examples]
+    if starts[0].is_floating_point() or not all(torch.equal(starts[0], other) for other in starts):
+        return False
+    masks = [dry.batch([example]).masks for example in dry.examples]
+    for key, each in found.items():
+        layout, axes = each.layout, each.layout.axes
+        if each.steady and not each.has("random") and [follows.input for follows in axes.follows] == [MAIN]:
+            rows = (layout.rows(alone[key].tensor, 1, mask) for alone, mask in zip(trials.singles, masks, strict=True))
+            first, *others = (one.row(0).select(axes.follows[0].axis, 0) for one in rows)
+            if any(10 * dry.rounding < difference(first, other) < math.inf for other in others):
+                return True
+    return False
 
 
 def _target_key(number: int) -> Key:

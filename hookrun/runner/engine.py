@@ -29,7 +29,7 @@ from hookrun.errors import HookrunError, RunFailed, explain
 from hookrun.runner.device import RangeGuard, is_out_of_memory
 from hookrun.runner.setup import Setup
 from hookrun.runner.stopping import WholePasses
-from hookrun.tensors.axes import Layout, SampleTensor
+from hookrun.tensors.axes import Axes, Layout, SampleTensor
 from hookrun.tensors.batch import Batch, Sample
 from hookrun.tensors.inputs import collate, stripped
 from hookrun.tensors.seeding import generator_states, sample_seed, seeded
@@ -203,17 +203,6 @@ class Engine:
             ]
         return [replace(each, drew=drew, path=frozenset(trace[0].steps) if trace else None) for each in results]
 
-    def after_running_out(self, tried: int) -> Strategy:
-        """The strategy for batches of half the size at which memory ran out. Raises if they cannot be smaller."""
-        if tried // 2 < len(self.first_samples):
-            raise RunFailed(
-                f"Out of memory on {self.placement.device}, at a batch of {tried}. "
-                "Ask for fewer layers, or use hook=forward, precision=bfloat16 or a smaller preprocess.size."
-            ) from None
-        log.warning("Out of memory with %d samples a batch; going on with %d.", tried, tried // 2)
-        self.setup.batch_that_fits = tried // 2
-        return replace(self.strategy, batch_limit=tried // 2)
-
     def halve_batches(self, above: int) -> bool:
         """After memory ran out. False if the batches were no larger than `above` anyway."""
         tried = min(self.strategy.batch_size, self.strategy.batch_limit)
@@ -292,7 +281,13 @@ class Engine:
         if isinstance(error, HookrunError):
             raise error
         if is_out_of_memory(error):
-            return self.after_running_out(len(samples))
+            if len(samples) // 2 < smallest:
+                raise RunFailed(
+                    f"Out of memory on {self.placement.device}, at a batch of {len(samples)}. "
+                    "Ask for fewer layers, or use hook=forward, precision=bfloat16 or a smaller preprocess.size."
+                ) from None
+            log.warning("Out of memory with %d samples a batch; going on with %d.", len(samples), len(samples) // 2)
+            return replace(strategy, batch_limit=len(samples) // 2)
         if isinstance(error, _Aliased):
             return replace(
                 strategy, repairs=replace(strategy.repairs, aliased=strategy.repairs.aliased | error.args[0])
@@ -323,7 +318,7 @@ class Engine:
             zoom = (size[0] / usual[0], size[1] / usual[1])
         found = {}
         for key, (tensor, sizes, _) in values.items():
-            layout = self.diagnosis.layout(key) or Layout.guess(tensor)
+            layout = self.diagnosis.layout(key) or self._unseen_layout(tensor, batch)
             if key in self._withheld:
                 continue
             if count > 1 and not layout.holds(tensor, count, exactly=same_input and sizes is None):
@@ -334,6 +329,13 @@ class Engine:
                 if len(rows.masks) < len(layout.axes.follow("same", "strided")) and self._can_split(batch):
                     raise _Unforeseen
         return found
+
+    def _unseen_layout(self, tensor: Tensor, batch: Batch) -> Layout:
+        """Of a tensor that the dry runs did not meet. The user's names serve where no position can be padding."""
+        layout, names = Layout.guess(tensor), tuple(self.setup.config.axes or ())
+        if names and all(mask.all() for mask in batch.masks.values()):
+            return replace(layout, axes=Axes(names, positions_known=True))
+        return layout
 
     def _check_order(self, results: list[BatchResult]) -> None:
         """Where values may decide the samples' order, shapes cannot vouch for a batch, so it is run again backwards."""

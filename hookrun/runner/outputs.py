@@ -20,8 +20,8 @@ from hookrun.runner.engine import BatchResult, Engine
 from hookrun.runner.reducing import reduced
 from hookrun.runner.setup import Setup
 from hookrun.tensors.axes import POSITIONS, Axes, Follows, Layout, SampleTensor
-from hookrun.tensors.batch import MAIN, Batch
-from hookrun.tensors.reductions import REDUCED_KINDS, objection, swamping
+from hookrun.tensors.batch import DECODER, MAIN, Batch
+from hookrun.tensors.reductions import REDUCED_KINDS, objection, swamping, takes_whole_tensors
 from hookrun.tensors.targets import BadLabel
 
 PREVIEWS, _PREVIEW_SIDE = 16, 224
@@ -31,6 +31,11 @@ _PADDING_COUNTED = Finding(
     "Give the data an attention_mask that the model takes, or use reduce=none.",
 )
 _KEPT_WHOLE = Finding("no_positions", "Unlike the layer's other tensors it has no positions, and is stored whole.")
+_UNSEEN = Finding(
+    "no_positions",
+    "The first samples did not give it in this form, so its positions are unknown, and it is stored whole.",
+    "Name its axes, as in axes=[token,feature].",
+)
 
 
 class Form(NamedTuple):
@@ -122,9 +127,16 @@ def sample_key(name: str) -> Key:
     return Key("", 0, name, "samples")
 
 
-def along_main(tensor: Tensor, batch: Batch) -> SampleTensor:
-    """A value for each position of the main sequence."""
-    return SampleTensor(tensor, Axes(("token",), True, follows=(Follows(0, MAIN, "same"),))).masked_by(batch.masks)
+def along_main(tensor: Tensor, batch: Batch, sequence: str = MAIN) -> SampleTensor:
+    """A value for each position of the main sequence, or of another."""
+    return SampleTensor(tensor, Axes(("token",), True, follows=(Follows(0, sequence, "same"),))).masked_by(batch.masks)
+
+
+def mask_names(batch: Batch) -> dict[str, str]:
+    """The column of `samples` that holds each marked sequence's mask."""
+    names = {MAIN: "mask"} | ({DECODER: "decoder_mask"} if batch.samples[0].decoder_tokens is not None else {})
+    others = [name for name in batch.masks if name not in names and not name.startswith(".")]  # a path is unmarked
+    return names | {name: f"mask_{number}" for number, name in enumerate(others, 2)}
 
 
 def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
@@ -152,8 +164,9 @@ class SampleColumns(Output):
         }
         if engine.setup.samples.labels is not None or any(sample.label is not None for sample in samples):
             columns["label"] = Column(np.array([NO_LABEL if s.label is None else s.label for s in samples], np.int64))
-        if result.batch.mask is not None:
-            columns["mask"] = Computed(along_main(result.batch.mask, result.batch))
+        for sequence, name in mask_names(batch).items():
+            if sequence in batch.masks and name != "decoder_mask":  # which is stored with its tokens
+                columns[name] = Computed(along_main(result.batch.masks[sequence], result.batch, sequence))
         others = engine.setup.samples.stored_columns([sample.index for sample in samples])
         columns |= {name: Column(values) for name, values in others.items()}
         return {sample_key(name): column for name, column in columns.items()}
@@ -240,12 +253,14 @@ class LayerTensors(Output):
 
     def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
         findings = diagnosis.targets[self.variant or 0].findings_at(self.layer, self.kind)
+        declared = setup.model.has_class_token
+        has_class_token = True if declared is None and diagnosis.model.leads_with_summary else declared
         layouts = filter(None, map(diagnosis.layout, findings))
         has_positions = any(layout.axes.index(*POSITIONS) for layout in layouts)
         for key, found in findings.items() if self.reduce != "none" else ():
             if (layout := diagnosis.layout(key)) is None:
                 continue
-            reason = objection(self.reduce, layout, setup.model.has_class_token)
+            reason = objection(self.reduce, layout, has_class_token)
             if reason and has_positions and not layout.axes.index(*POSITIONS):
                 found.append(_KEPT_WHOLE)
             elif reason:
@@ -261,7 +276,8 @@ class LayerTensors(Output):
         columns = {}
         for key in result.keys(self.layer, self.kind):
             rows = reduced(result.tensors[key], self.reduce, result.batch.samples, engine)
-            columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows))
+            is_whole = not (rows.axes.positions_known or self.reduce == "none" or takes_whole_tensors(self.reduce))
+            columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows), (lambda _: _UNSEEN) if is_whole else None)
         return columns
 
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:

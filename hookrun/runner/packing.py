@@ -11,12 +11,11 @@ from hookrun.common.causes import Finding
 from hookrun.common.records import MASKS, SEQUENCE_AXES, Chunk, Column, Key, Packing
 from hookrun.errors import RunFailed
 from hookrun.runner.device import Placement
-from hookrun.runner.outputs import Computed
+from hookrun.runner.outputs import Computed, mask_names
 from hookrun.tensors.axes import SampleTensor
 from hookrun.tensors.batch import DECODER, MAIN, Batch
 
 _SEQUENCES = {MAIN: "token", DECODER: "decoder_token"}
-_MASK_NAMES = {MAIN: "mask", DECODER: "decoder_mask"}
 _OUT_OF_RANGE = Finding(
     "float16_range", "Some values overflow or vanish in float16, so it is stored as float32.", "dtype=float32"
 )
@@ -72,7 +71,7 @@ def _as_stored(column: Computed, batch: Batch) -> Computed:
         flags, sizes = rows.masks[axis + 1], sizes.clone()
         sizes[:, axis] = (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(1)
     if batch.mask is not None and main != {at - 1 for at in rows.axes.index(*SEQUENCE_AXES)}:
-        named = _MASK_NAMES if batch.samples[0].decoder_tokens is not None else {MAIN: "mask"}
+        named = mask_names(batch)
         masks = {each.axis: named.get(each.input, "") for each in rows.axes.follow("same")}
         attrs = {**attrs, MASKS: [masks.get(axis, "") for axis in range(rows.tensor.ndim - 1)]}
     return column._replace(rows=replace(rows, sizes=sizes), attrs=attrs)
