@@ -1,127 +1,229 @@
-"""Take `layers=[**]` through many architectures, and check sampled tensors against finite differences.
+"""Compare hookrun with plain PyTorch, given each sample alone, on a small model of many timm and transformers families.
 
-    python benchmarks/census.py [NAME ...]
+    python benchmarks/census.py [FAMILY ...] [--part timm|transformers] [--keep FOLDER]
 
-Prints a Markdown table. Exits 1 on a crash, an `unknown` cause, or a tensor that disagrees.
+Each model gets one verdict for each check, the worst over its layers and samples:
+
+    right           every row equals the reference
+    false alarm     so it does, but has a warning that is not true, or the audit had to mend it
+    refused         hookrun raised BadInput, skipped the tensor, or warned of a row that differs
+    silently wrong  a row differs and has no warning
+    crashed         anything else was raised
+
+A reduce is asked only of the layers where it makes sense.
+Prints the totals and the exceptions. Exits 1 if anything is silently wrong or crashed.
 """
 
 import argparse
+import io
+import json
 import logging
-import random
 import sys
 import tempfile
+import time
 import warnings
 from collections import Counter
+from contextlib import redirect_stderr
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-import timm
+import census_timm
+import census_transformers
 import torch
-import torchvision
-from torch import nn
+from census_reference import LeftOut, reference
 
 import hookrun
+from hookrun.common.causes import CAUSES
 
-TIMM = """
-    resnet18 resnest14d densenet121 efficientnet_b0 mobilenetv3_small_100 ghostnet_050 regnety_002 rexnet_100
-    convnext_atto repvgg_a0 dla34 hrnet_w18_small nf_regnet_b0 legacy_xception inception_next_atto
-    deit_tiny_patch16_224 deit_tiny_distilled_patch16_224 swin_tiny_patch4_window7_224 swinv2_cr_tiny_224
-    cait_xxs24_224 xcit_nano_12_p16_224 levit_128s pit_ti_224 mobilevit_xxs efficientformer_l1 poolformer_s12
-    pvt_v2_b0 coat_lite_tiny crossvit_tiny_240 convit_tiny eva02_tiny_patch14_224 edgenext_xx_small
-    tiny_vit_5m_224 efficientvit_m0 fastvit_t8 resmlp_12_224 gmlp_ti16_224 maxvit_rmlp_pico_rw_256 mambaout_femto
-"""
-TORCHVISION = "alexnet squeezenet1_1 googlenet shufflenet_v2_x0_5 mnasnet0_5 mobilenet_v2 vit_b_32 swin_v2_t"
-ARCHITECTURES = TIMM.split() + [f"torchvision/{name}" for name in TORCHVISION.split()]
-CHECKED_LAYERS, STEP = 6, 1e-6
-ACTIVATION_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
+PARTS = {"timm": census_timm, "transformers": census_transformers}
+OUTCOMES = ("right", "false alarm", "refused", "silently wrong", "crashed")  # the worst comes last
+RIGHT, FALSE_ALARM, REFUSED, WRONG, CRASHED = OUTCOMES
+TOLERANCE = 1e-3
+REDUCES = ("mean", "max", "cls", "last", "pool:2", "norm")
 
 
-def build(name):
-    """Random weights, made to matter: no zero head or layer scale, and batch norm statistics that fit the data."""
-    torch.manual_seed(0)
-    if name.startswith("torchvision/"):
-        model, shape = torchvision.models.get_model(name.partition("/")[2]), (3, 224, 224)
-    else:
-        model = timm.create_model(name, num_classes=1000)
-        shape = model.pretrained_cfg["input_size"]
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.abs().max() < 1e-3:
-                parameter.normal_(0, 0.05)
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.momentum = None
-        model.train()(torch.randn(8, *shape))
-    return model.eval(), torch.randn(3, *shape)
+class Verdict(NamedTuple):
+    outcome: str
+    detail: str = ""
 
 
-def with_hook(model, module, sample, change):
-    with module.register_forward_hook(lambda _, __, output: change(output)), torch.no_grad():
-        return model(sample)[0]
+def worst(verdicts):
+    return max(verdicts, key=lambda verdict: OUTCOMES.index(verdict.outcome))
 
 
-def errors(model, name, stored, sample, predicted):
-    """Of the activation by norm, and of the gradient along a random direction, in units of its norm."""
-    module, seen = model.get_submodule(name), []
-    with_hook(model, module, sample, lambda output: seen.append(output.clone()))
-    if len(seen) != 1:
-        return None
-    [true] = seen
-    activation, gradient = (torch.from_numpy(stored[kind][-1]).double() for kind in ("activation", "gradient"))
-    # Max pooling has no derivative at a tie, so values that occur twice (ReLU's zeros, a pooling's copies) stay put.
-    _, which, counts = true.unique(return_inverse=True, return_counts=True)
-    direction = torch.randn_like(true) * (counts[which] == 1)
-    step = STEP * true.abs().mean().clamp(min=1e-3)
-    up, down = (with_hook(model, module, sample, lambda out, s=s: out + s * direction) for s in (step, -step))
-    slope = (up - down)[predicted] / (2 * step)
-    return (
-        float((activation.flatten() - true.flatten()).norm() / true.norm().clamp(min=1e-30)),
-        float((gradient.flatten() @ direction.flatten() - slope).abs() / gradient.norm().clamp(min=1e-5)),
-    )
+def rms(tensor):
+    return float(tensor.double().square().mean().sqrt())
 
 
-def examine(name, folder):
-    model, x = build(name)
-    with hookrun.run(model, x, layers=["**"], output=Path(folder) / "census.h5", overwrite=True) as results:
-        rows = results.rows
-        for module in model.modules():  # so that the reference's plain hooks fire too
-            if hasattr(module, "fused_attn"):
-                module.fused_attn = False
-        model.double()
-        names = [r.layer for r in rows if (r.tensor, r.status, r.calls) == ("gradient", "fired", 1)]
-        random.Random(0).shuffle(names)
-        predicted, found = int(results.samples["prediction"][-1]), []
-        while names and len(found) < CHECKED_LAYERS:
-            layer = names.pop()
-            found += filter(None, [errors(model, layer, results[layer], x[-1:].double(), predicted)])
-    layers = {row.layer.partition("@")[0] for row in rows}
-    skipped = {row.layer.partition("@")[0] for row in rows if row.status != "fired"}
-    causes = Counter(c for _, c in {(r.layer.partition("@")[0], c) for r in rows for c in r.cause.split(",") if c})
-    return len(layers), len(skipped), causes, np.max(found, 0)
+def error(got, want, floor=0.0):
+    """Relative, by norm. Axes of size 1 do not count."""
+    got, want = got.squeeze(), want.squeeze()
+    if got.shape != want.shape or not got.isfinite().all():
+        return float("inf")
+    return rms(got - want) / max(rms(want), floor, 1e-30)
+
+
+def right_forms(subject, truth, tensor, sample, how):
+    """The ways in which a row may hold the reference's tensor."""
+    if how != "none":
+        return [truth.layout.reduce(truth.layout.row(tensor, sample), how)]
+    if truth.layout:  # padding that a sample has even alone may be kept or cut
+        return [tensor, truth.layout.row(tensor, sample)]
+    forms = [tensor.movedim(axis, 0) for axis in range(tensor.ndim)]  # an axis that holds the samples too comes first
+    if subject.own_padding:
+        real = subject.own_padding[sample]
+        forms += [tensor.narrow(axis, 0, real) for axis, size in enumerate(tensor.shape) if size > real]
+    return forms
+
+
+def difference(subject, truth, kind, how, array):
+    """What is wrong with the first row that differs."""
+    tolerance = subject.gradient_tolerance if kind == "gradient" else TOLERANCE
+    for sample, tensor in enumerate(getattr(truth, kind)):
+        got, forms = torch.as_tensor(array.row(sample)), right_forms(subject, truth, tensor, sample, how)
+        # A mean can cancel down to rounding, as that of a gradient before a norm does.
+        least = min(error(got, form, floor=1e-2 * rms(tensor)) for form in forms)
+        if least > tolerance:
+            shapes = f"{tuple(got.shape)} for {tuple(forms[0].shape)}"
+            return f"row {sample} is " + (shapes if least == float("inf") else f"off by {least:.0e}")
+    return None
+
+
+def judge(subject, results, layer, truth, kind, how):
+    rows = [row for row in results.report if row["layer"] == layer and row["tensor"] in (kind, kind + truth.path)]
+    if not rows:
+        return Verdict(WRONG, f"{layer}: the report has no row for its {kind}")
+    causes = {cause for cause in rows[0]["cause"].split(",") if cause and not CAUSES[cause].repaired}
+    said = f"{layer} {kind}: {rows[0]['cause']}: {rows[0]['detail']}"
+    is_zero = kind == "gradient" and not any(gradient.any() for gradient in truth.gradient)
+    if rows[0]["status"] == "skipped":
+        if causes == {"unused_output"}:  # a claim that the gradient is zero, which `strict` lets pass
+            return Verdict(RIGHT) if is_zero else Verdict(WRONG, f"{said}, but the target depends on it")
+        return Verdict(REFUSED, f"{said} (skipped)")
+    if fault := difference(subject, truth, kind, how, results[layer][rows[0]["tensor"]]):
+        return Verdict(REFUSED, said) if causes else Verdict(WRONG, f"{layer} {kind}: {fault}")
+    stored = (right_forms(subject, truth, each, sample, how)[0] for sample, each in enumerate(truth.gradient))
+    true_warnings = subject.true_warnings | (set() if any(each.any() for each in stored) else {"zero_gradient"})
+    return Verdict(FALSE_ALARM, said) if causes - true_warnings or "recomputed" in said else Verdict(RIGHT)
+
+
+def judge_targets(results, targets):
+    """The target has no row in the report, so a warning on any row counts for it."""
+    if "target" not in results.samples:
+        return Verdict(REFUSED, "no target is stored")
+    off = error(torch.as_tensor(results.samples["target"][:]), torch.stack(targets), floor=0.1)
+    if off <= TOLERANCE:
+        return Verdict(RIGHT)
+    causes = {cause for row in results.report for cause in row["cause"].split(",") if cause}
+    warned = any(not (CAUSES[cause].repaired or CAUSES[cause].passes_strict) for cause in causes)
+    return Verdict(REFUSED if warned else WRONG, f"samples/target is off by {off:.0e}")
+
+
+def check(subject, truths, targets, reduces):
+    """The verdicts of one pass, which sweeps over `reduces`, by check."""
+    kinds = ("activation", "gradient")
+    checks = {kind: ("none", [kind]) for kind in kinds} if "none" in reduces else {how: (how, kinds) for how in reduces}
+    keys = {"layers": list(truths), "target": subject.target, "sweep": {"reduce": reduces}}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            with redirect_stderr(io.StringIO()):
+                results = hookrun.run(subject.model, subject.data, output=Path(folder) / "census.h5", **keys)
+        except hookrun.BadInput as refused:
+            if len(reduces) > 1:  # one refusal ends the sweep
+                return {k: v for how in reduces for k, v in check(subject, truths, targets, [how]).items()}
+            return dict.fromkeys(checks, Verdict(REFUSED, str(refused)))
+        except Exception as raised:
+            return dict.fromkeys(checks, Verdict(CRASHED, repr(raised)))
+        with results:
+            runs = dict(zip(reduces, results, strict=True))
+            verdicts = {
+                name: worst(judge(subject, runs[how], *layer, kind, how) for layer in truths.items() for kind in some)
+                for name, (how, some) in checks.items()
+            }
+            return verdicts | ({"target": judge_targets(runs["none"], targets)} if "none" in runs else {})
+
+
+def examine(name, build, seed):
+    """Reduces that suit the same layers share a pass."""
+    torch.manual_seed(seed)
+    subject = build()
+    truths, targets = reference(subject, f"{name} {seed}")
+    passes = {}
+    for how in REDUCES:
+        layers = tuple(layer for layer, truth in truths.items() if truth.layout and truth.layout.applies(how))
+        passes.setdefault(layers, []).append(how)
+    passes.pop((), None)
+    verdicts = check(subject, truths, targets, ["none"])
+    for layers, reduces in passes.items():
+        verdicts |= check(subject, {layer: truths[layer] for layer in layers}, targets, reduces)
+    return verdicts
+
+
+def kept(path):
+    """The verdicts that an earlier census left."""
+    return {name: Verdict(*each) for name, each in json.loads(path.read_text()).items()} if path.exists() else {}
+
+
+def print_summary(found, left_out):
+    print(f"| library | models | checks | {' | '.join(OUTCOMES)} |\n|---|{'---:|' * (len(OUTCOMES) + 2)}")
+    for part in dict.fromkeys(part for part, _ in found):
+        models = [verdicts for (its_part, _), verdicts in found.items() if its_part == part]
+        counts = Counter(verdict.outcome for verdicts in models for verdict in verdicts.values())
+        print(f"| {part} | {len(models)} | {counts.total()} | {' | '.join(str(counts[each]) for each in OUTCOMES)} |")
+    for outcome in reversed(OUTCOMES[1:]):
+        exceptions = {}
+        for model, verdicts in found.items():
+            for name, verdict in verdicts.items():
+                if verdict.outcome == outcome:
+                    exceptions.setdefault(("/".join(model), " ".join(verdict.detail.split())[:240]), []).append(name)
+        if exceptions:
+            print(f"\n{outcome.capitalize()}:\n")
+        for (model, detail), names in exceptions.items():
+            print(f"- {model} ({', '.join(names)}): {detail}")
+    if left_out:
+        print("\nLeft out:\n", *(f"- {'/'.join(model)}: {reason}" for model, reason in left_out.items()), sep="\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=ARCHITECTURES)
-    logging.getLogger("hookrun").setLevel(logging.ERROR)
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help="such as resnet, t5, gpt2:left or timm/beit")
+    parser.add_argument("--part", choices=PARTS, help="one library alone")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep verdicts here; rerun only the exceptions")
+    parser.add_argument("--totals", action="store_true", help="run nothing, and sum up what is kept")
+    parser.add_argument("--seed", type=int, default=0, help="of the weights, the data and the choice of layers")
+    options = parser.parse_args()
+    for library in ("hookrun", "timm", "transformers"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    print("| model | layers | with a skip | causes, by layers | activation error | gradient error |")
-    print("|---|---:|---:|---|---:|---:|")
-    failures = []
-    for name in parser.parse_args().names:
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                layers, skipped, causes, (activation, gradient) = examine(name, folder)
-        except Exception as error:
-            print(f"| {name} | crashed: {error!r} |", flush=True)
-            failures.append(name)
+
+    parts = [options.part] if options.part else PARTS
+    builders = {(part, name): build for part in parts for name, build in PARTS[part].families().items()}
+    names = {model: {model[1], "/".join(model)} for model in builders}
+    if unknown := set(options.families).difference(*names.values()):
+        parser.error(f"no such family: {', '.join(sorted(unknown))}")
+    models = [model for model in builders if not options.families or names[model] & set(options.families)]
+
+    found, left_out = {}, {}
+    for model in models:
+        start, path = time.process_time(), options.keep and options.keep / f"{'-'.join(model)}-{options.seed}.json"
+        if (earlier := path and kept(path)) and (options.totals or worst(earlier.values()).outcome == RIGHT):
+            found[model] = earlier
+        if model in found or options.totals:
             continue
-        listed = ", ".join(f"{cause} {count}" for cause, count in sorted(causes.items(), key=lambda p: (-p[1], p[0])))
-        print(f"| {name} | {layers} | {skipped} | {listed} | {activation:.0e} | {gradient:.0e} |", flush=True)
-        if "unknown" in causes or not (activation <= ACTIVATION_TOLERANCE and gradient <= GRADIENT_TOLERANCE):
-            failures.append(name)
-    print(f"\nFailed: {', '.join(failures) or 'none'}")
-    return 1 if failures else 0
+        try:
+            found[model] = examine(model[1], builders[model], options.seed)
+        except LeftOut as reason:
+            left_out[model] = str(reason)
+        except Exception as raised:
+            found[model] = {"census": Verdict(CRASHED, repr(raised))}
+        if path and model in found:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(found[model]))
+        notable = [f"{name} {v.outcome}" for name, v in found.get(model, {}).items() if v.outcome in OUTCOMES[1:]]
+        line = "left out" if model in left_out else ", ".join(notable) or "ok"
+        print(f"{'/'.join(model)} ({time.process_time() - start:.1f} s): {line}", file=sys.stderr, flush=True)
+    print_summary(found, left_out)
+    return int(any(v.outcome in (WRONG, CRASHED) for verdicts in found.values() for v in verdicts.values()))
 
 
 if __name__ == "__main__":
