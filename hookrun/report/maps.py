@@ -24,7 +24,7 @@ NOT_FINITE = 255  # the other bytes run from a map's low end to its high end
 _LONGEST_SIDE = 112
 _ROUNDING = 1e-4  # values that differ by less than this share of their size are one value
 _WINDOWED = ["window", "head", "query", "key"]
-_NOT_MAPS = ("input", "input_gradient", "attention_gradient", "fired")
+_NOT_MAPS = ("input", "input_gradient", "attention_gradient", "weight_gradient", "fired")
 
 
 class CannotDraw(Exception):
