@@ -59,3 +59,29 @@ def test_a_table_of_pairs(tmp_path, photos, record):
             assert_close(results[layer].activation.row(row), seen[layer][0])
             assert_close(results[layer].gradient.row(row), gradient[0])
     assert list(results.samples["caption"][:]) == [text for _, text in pairs]
+
+
+def rollout(attentions, row):
+    product = torch.eye(attentions[0].shape[-1])
+    for attention in attentions:
+        product = (attention[0].mean(0) + torch.eye(len(product))) / 2 @ product
+    return product[row]
+
+
+def test_maps_of_one_tower(tmp_path, photos, record):
+    model, processor = save_two_towers(tmp_path / "model")
+    model.set_attn_implementation("eager")
+    (photos / "pairs.csv").write_text("image,text\nmat/0.png,a cat sat\nmat/1.png,dog\n")
+    keys = {"model.name": str(tmp_path / "model"), "hook": "none", "attribution": ["rollout", "attention_relevance"]}
+    prompted = record("hf", photos / "mat", prompts=["a cat sat", "dog"], target=0, **keys)
+    paired = record("hf", photos / "pairs.csv", **keys)
+    of_text = record("hf", photos / "pairs.csv", attribution_options={"rollout": {"tower": "text"}}, **keys)
+    given = processor(text="a cat sat", images=Image.open(photos / "mat/0.png"), return_tensors="pt")
+    output = model(**given, output_attentions=True)
+    attentions, relevance = output.vision_model_output.attentions, torch.eye(17)
+    for attention, gradient in zip(attentions, torch.autograd.grad(output.logits_per_image, attentions), strict=True):
+        relevance = relevance + (attention * gradient)[0].relu().mean(0) @ relevance
+    for results in (prompted, paired):
+        assert_close(results.attributions["rollout"][0], rollout(attentions, 0)[1:].view(4, 4))
+        assert_close(results.attributions["attention_relevance"][0], relevance[0, 1:].view(4, 4))
+    assert_close(of_text.attributions["rollout"].row(0), rollout(output.text_model_output.attentions, -1))

@@ -114,7 +114,7 @@ def _read_maps(chosen: Sequence[Drawing], runs: Sequence[RunResults], ids: Seque
 
 
 def _map(chosen: Drawing, row: int) -> NDArray[Any] | None:
-    values = chosen.project(chosen, np.asarray(chosen.array.row(row), np.float32))[0]
+    values = chosen.maps(row)[0]
     return values if np.isfinite(values).any() else None
 
 

@@ -64,15 +64,8 @@ def _paths(path: Path, ids: Sequence[str], rows: Rows) -> list[Path]:
 
 
 def _at_input_size(name: str, array: Array, row: int) -> NDArray[Any]:
-    """Summed over any channels, and resized trilinearly."""
-    from scipy.ndimage import zoom
-
-    values, size = np.asarray(array.row(row), np.float32), array.attrs.get("input_size", ())
-    values = np.moveaxis(values, [row_axes(array).index(axis) for axis in _GRID], range(3))
-    values = values.sum(tuple(range(3, values.ndim)))
-    if len(size) != 3:
-        raise BadInput(
-            f"The file does not say how large a volume the {name} is of, as when the volumes differ in size. "
-            "Record those of one size together."
-        )
-    return np.asarray(zoom(values, np.divide(size, values.shape), order=1, mode="nearest", grid_mode=True))
+    """Summed over any channels."""
+    if len(array.input_size(row)) != 3:
+        raise BadInput(f"The file does not say how large a volume the {name} is of. Record it again.")
+    values = np.moveaxis(array.at_input_size(row), [row_axes(array).index(axis) for axis in _GRID], range(3))
+    return np.asarray(values.sum(tuple(range(3, values.ndim))))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hookrun.tensors.axes import Axes, SampleTensor, widened
+from hookrun.tensors.axes import GRID, Axes, SampleTensor, widened
 
 Formula = Callable[[Tensor, Tensor, Tensor], Tensor]  # of A, G, and a flag for each position that is no padding
 
@@ -37,7 +37,7 @@ def has_map_positions(axes: Axes) -> bool:
 
 
 def class_activation_map(formula: Formula, activation: SampleTensor, gradient: SampleTensor) -> SampleTensor:
-    """A CAM is unscaled and at the layer's own resolution: (sample, height, width), or (sample, token)."""
+    """A CAM is unscaled and at the layer's own resolution: over its grid, or (sample, token)."""
     axes = activation.axes
     a, g = widened(activation.tensor), widened(gradient.tensor)
     if axes.names[0] == "fold":
@@ -46,27 +46,26 @@ def class_activation_map(formula: Formula, activation: SampleTensor, gradient: S
             formula, SampleTensor(a.flatten(0, 1), inner), SampleTensor(g.flatten(0, 1), inner)
         )
         return SampleTensor.plain(torch.unflatten(folded.tensor, 0, a.shape[:2]), "fold", *folded.axes.names)
-    dims = axes.index("height", "width", "token")
+    dims = axes.index(*GRID, "token")
     shape = [a.shape[dim] - axes.prefix for dim in dims]
     a, g = (t.movedim(dims, list(range(-len(dims), 0))).reshape(len(t), -1, _count(t, dims)) for t in (a, g))
     a, g = a[..., axes.prefix :], g[..., axes.prefix :]
     real = activation.real_along(dims[0]) if len(dims) == 1 else None
     flat = formula(a, g, torch.ones_like(a[:, :1]) if real is None else real[:, None, axes.prefix :])
-    return (
-        on_grid(flat, axes.grid or tuple(shape)) if axes.grid or len(dims) > 1 else on_tokens(flat, activation, dims[0])
-    )
+    if len(dims) > 1:
+        return SampleTensor.plain(flat.reshape(len(flat), *shape), *(axes.names[dim - 1] for dim in dims))
+    return on_grid(flat, axes) if axes.grid else on_tokens(flat, activation, dims[0])
 
 
 def on_tokens(flat: Tensor, source: SampleTensor, dim: int) -> SampleTensor:
     """A map along one axis of `source`, with that axis's padding."""
-    axes = Axes(("token",), True, follows=source.axes.keeping([dim - 1]).follows)
+    axes = Axes(("token",), True, follows=source.axes.keeping([dim - 1]).follows, over_time=source.axes.over_time)
     return SampleTensor(flat, axes, masks={1: source.masks[dim]} if dim in source.masks else {})
 
 
-def on_grid(flat: Tensor, shape: tuple[int, ...]) -> SampleTensor:
-    return SampleTensor.plain(
-        flat.reshape(len(flat), *shape), *(("height", "width") if len(shape) == 2 else ("token",))
-    )
+def on_grid(flat: Tensor, axes: Axes) -> SampleTensor:
+    """A map over the patches of `axes`."""
+    return SampleTensor.plain(flat.reshape(len(flat), *axes.grid or ()), *axes.grid_names)
 
 
 def _count(tensor: Tensor, dims: list[int]) -> int:

@@ -32,6 +32,7 @@ def attention_map(
     tokens = torch.eye(first.shape[-1], dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
     tokens = tokens.expand(len(first), -1, -1)
     real = maps[0].real_along(first.ndim - 1)
+    last = last or not (axes.grid or first.triu(1).any())  # under a causal mask, the first token sees only itself
     start = (last_real(tokens, 1, real) if last else first_real(tokens, 1, real))[:, None]
     row = flow(start, [rows.tensor for rows in maps])
-    return on_grid(row[:, 0, axes.prefix :], axes.grid) if axes.grid else on_tokens(row[:, 0], maps[0], first.ndim - 1)
+    return on_grid(row[:, 0, axes.prefix :], axes) if axes.grid else on_tokens(row[:, 0], maps[0], first.ndim - 1)

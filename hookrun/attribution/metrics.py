@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hookrun.attribution.inputs import ModelFunction, at_copies, parts, sample_generators
-from hookrun.tensors.axes import Axes, SampleTensor
+from hookrun.tensors.axes import GRID, Axes, SampleTensor
 
 CURVES = ("deletion", "insertion")
 _STEPS = 20
@@ -13,12 +13,13 @@ _BLUR_SIZE, _BLUR_SIGMA = 11, 5.0
 
 
 def by_position(rows: SampleTensor) -> Tensor | None:
-    """A map summed over its channels: (sample, height, width) or (sample, token). None if it has no such positions."""
-    dims = rows.axes.index("height", "width") or rows.axes.index("token")
+    """A map summed over its channels: over its grid, or (sample, token). None if it has no such positions."""
+    dims = [dim for name in GRID for dim in rows.axes.index(name)] or rows.axes.index("token")
     if not dims or rows.axes.index("window", "fold"):
         return None
     others = [dim for dim in range(1, rows.tensor.ndim) if dim not in dims]
-    summed = rows.tensor.sum(others) if others else rows.tensor
+    summed = rows.tensor.permute(0, *dims, *others)
+    summed = summed.flatten(len(dims) + 1).sum(-1) if others else summed
     return summed[:, rows.axes.prefix :].unflatten(1, rows.axes.grid) if rows.axes.grid else summed
 
 
@@ -31,10 +32,10 @@ def random_map(function: ModelFunction, like: Tensor) -> Tensor:
 def curve_area(metric: str, function: ModelFunction, axes: Axes, relevance: Tensor) -> Tensor:
     """The area under the class probability as positions go, or come, most relevant first (Petsiuk et al., 2018)."""
     point = function.point
-    dims = axes.index("height", "width", "token")
+    dims = axes.index(*GRID, "token")
     size = [point.shape[dim] for dim in dims]
     if list(relevance.shape[1:]) != size:
-        mode = "bilinear" if len(size) == 2 else "linear"
+        mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
         relevance = functional.interpolate(relevance[:, None], size, mode=mode, align_corners=False)[:, 0]
     flat = relevance.flatten(1)
     real = SampleTensor(point, axes).masked_by(function.batch.masks).masks.get(dims[0]) if len(dims) == 1 else None
@@ -43,7 +44,7 @@ def curve_area(metric: str, function: ModelFunction, axes: Axes, relevance: Tens
     # The step at which each position changes, in whole numbers, so that rounding cannot move one.
     turns = ranks * _STEPS // real.sum(1, keepdim=True)
     turns = turns.reshape([n if dim in (0, *dims) else 1 for dim, n in enumerate(point.shape)])
-    blank = blurred(point, dims) if metric == "insertion" and len(dims) == 2 else torch.zeros_like(point)
+    blank = blurred(point, dims[-2:]) if metric == "insertion" and len(dims) > 1 else torch.zeros_like(point)
     start, end = (point, blank) if metric == "deletion" else (blank, point)
     steps = torch.arange(_STEPS + 1, device=point.device).reshape(-1, *[1] * point.ndim)
     curve = [

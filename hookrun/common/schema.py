@@ -14,7 +14,7 @@ from hookrun.common import checks
 from hookrun.common.checks import Check, InvalidValue, either, flag, list_of, one_of, one_or_list, whole
 
 TENSORS = ("input", "activation", "gradient", "input_gradient", "attention", "attention_gradient")
-AXES = ("channel", "height", "width", "token", "feature", "head", "query", "key", "window")
+AXES = ("channel", "time", "depth", "height", "width", "token", "feature", "head", "query", "key", "window")
 WEIGHT_GRADIENT = "weight_gradient"  # which a hook may store too, though no layer passes it on
 STATS = ("mean", "std", "max", "active", "top")
 METRICS = ("deletion", "insertion", "randomization")
@@ -29,8 +29,8 @@ METHODS: dict[str, dict[str, Check]] = {
     "input_x_gradient": {},
     "smoothgrad": {"samples": whole(1), "noise": checks.positive},
     "integrated_gradients": {"steps": either(one_of("auto"), whole(1)), "baseline": either(checks.number, checks.path)},
-    "rollout": {},
-    "attention_relevance": {},
+    "rollout": {"tower": one_of("picture", "text")},
+    "attention_relevance": {"tower": one_of("picture", "text")},
 }
 
 

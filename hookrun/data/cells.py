@@ -15,7 +15,7 @@ from hookrun.common.schema import TENSORS
 
 # Arrays and axes in the group `samples`, whether or not this run stores them.
 _OWN_NAMES = re.compile(
-    r"(id|digest|label|mask|confidence|response|fired|sample|preview|predicted_token|(target|prediction)(_unedited|_source)?"
+    r"(id|digest|label|mask|input_size|confidence|response|fired|sample|preview|predicted_token|(target|prediction)(_unedited|_source)?"
     r"|(output_)?class|class_names|output_names|(decoder_)?(tokens?|mask|token_count)|words?|word_count"
     rf"|{'|'.join(TENSORS)})(_shape|_fired)?|(axis|token)(_[0-9]+)?|\.*"
 )

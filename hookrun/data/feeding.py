@@ -64,6 +64,8 @@ class Feeder:
             else:
                 kwargs[name] = value
         sample.args, sample.kwargs = tuple(args), kwargs
+        sample.extras |= sample.facts
+        sample.over_time |= self._input_spec.takes in ("sounds", "videos")
         self._mark_sequence(sample, per_token | self.router.named(Arguments(sample.args, kwargs)))
         return sample
 

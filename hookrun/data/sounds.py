@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import adaptive_max_pool1d
 
 from hookrun.common.schema import Config
 from hookrun.data.feeding import Feeder
@@ -18,6 +19,7 @@ from hookrun.models.loaded import LoadedModel, first_convolution
 from hookrun.tensors.batch import Arguments, Sample
 
 MAX_SECONDS = 600
+_ENVELOPE_PARTS = 224
 _UNKNOWN_LENGTH = 0x7FFF0000  # and above: what a WAV file's header says if it was written to a pipe
 
 
@@ -89,7 +91,9 @@ class Sounds(Medium):
         if self._rate_is_assumed and content.rate != rate:
             detail = f"The sound is resampled to the {rate} Hz of the first file, since the model names no rate."
             warn("preprocessing_assumed", detail, "Set preprocess.sample_rate=.")
-        sample.extras["seconds"] = wave.shape[1] / rate
+        sample.facts["seconds"] = torch.tensor(wave.shape[1] / rate, dtype=torch.float64)
+        lowest, highest = (sign * adaptive_max_pool1d(sign * _mono(wave)[None], _ENVELOPE_PARTS) for sign in (-1, 1))
+        sample.over_time, sample.envelope = True, torch.cat([lowest, highest])
         if self._spec.sample_rate:
             return self._call(self._feeder.transform(_mono(wave).numpy(), sample))
         return self._call(self._feeder.transform(wave, sample) if self._spec.transform_is_users else self._form(wave))

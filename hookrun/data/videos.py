@@ -97,8 +97,9 @@ class Videos(Medium):
             self._form = accepted_form(module, self._pictures(first, Sample(0, "")), [_channels_first, _time_first])
 
     def prepare(self, content: Video, sample: Sample) -> Arguments:
-        sample.extras["frames"] = torch.tensor(content.numbers)
-        sample.extras["frame_times"] = torch.tensor(content.times, dtype=torch.float64)
+        sample.over_time = True
+        sample.facts["frames"] = torch.tensor(content.numbers)
+        sample.facts["frame_times"] = torch.tensor(content.times, dtype=torch.float64)
         if self._by_frame:
             return Arguments((self._form(self._pictures(content, sample)),), {})
         frames = torch.from_numpy(content.frames).permute(0, 3, 1, 2).contiguous()

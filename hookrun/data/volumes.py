@@ -65,7 +65,7 @@ class Volumes(Medium):
             content = Volume(self._normalised(content.voxels), content.affine)
             content = _cropped(content, self._size) if self._size else content
             call = Arguments((content.voxels,), {})
-        sample.extras["affine"] = torch.from_numpy(content.affine)
+        sample.facts["affine"] = torch.from_numpy(content.affine)
         return call
 
     def _resized(self, volume: Volume, sides: list[int]) -> Volume:

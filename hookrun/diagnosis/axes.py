@@ -55,6 +55,9 @@ class AxisNamer:
         else:
             has_none = len(shape) <= 1 or (motion.is_settled and not motion.sequence and not motion.picture)
             return Axes(("feature",) if len(shape) == 1 else ("",) * len(shape), has_none, follows=motion.follows)
+        if "time" in names and "height" not in names:  # as the user named a sequence
+            names = tuple("token" if name == "time" else name for name in names)
+            return Axes(names, True, follows=motion.follows, over_time=True)
         tokens = [axis for axis, name in enumerate(names) if name in ("token", "query", "key")]
         is_patches = self.picture and tokens and "window" not in names and tokens[-1] not in motion.sequence
         if is_patches and self.grids_move and motion.picture is not None:

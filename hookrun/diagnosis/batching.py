@@ -13,7 +13,8 @@ from hookrun.diagnosis.axes import AxisNamer, Shape
 from hookrun.diagnosis.dry import DryRuns, difference
 from hookrun.diagnosis.ops import OpTrace
 from hookrun.diagnosis.trials import ORDERS, Together, Trials
-from hookrun.tensors.axes import Layout
+from hookrun.diagnosis.volumes import VolumeNamer, find_volume
+from hookrun.tensors.axes import Axes, Layout
 
 Batches = dict[tuple[int, ...], Value]  # by the order of the examples in each
 
@@ -49,6 +50,8 @@ class BatchAxisCheck:
         self._dry, self._trials, self._ops, self._tolerance = dry, trials, ops, 10 * dry.rounding
         self._masks_alone = [dry.batch([example]).masks for example in dry.examples]
         self._namer = AxisNamer.of(dry, ops.sizes, trials.following.grids_move, declared_axes)
+        volume = find_volume(dry.examples[0], ops.sizes)
+        self._volume_namer = volume and VolumeNamer(volume, dry.examples[0], ops.sizes, trials.varied)
 
     def locate(self, key: Key, example: Value) -> BatchAxis:
         random, second_call = self._trials.is_random(key), self._trials.second_call(key)
@@ -150,10 +153,25 @@ class BatchAxisCheck:
         axes = self._namer.name_axes(
             shape, motion, key.kind == "attention", layout.folded, lambda at: trials.following.is_local(key, view, at)
         )
+        is_declared = key.kind != "attention" and len(self._namer.declared_axes) in (
+            len(shape),
+            len(shape) - layout.folded,
+        )
+        if self._volume_namer and not is_declared and not motion.follows:
+            axes = self._volume_namer.name_axes(key, shape, view, layout.folded) or axes
+        elif self._is_sound(axes):
+            axes = replace(axes, names=tuple("channel" if n == "head" else n for n in axes.names), over_time=True)
         if value.sizes is not None and len(shape) >= 1 and not self._namer.declared_axes:  # nested or packed
             names = ("token", *["feature" if len(shape) == 2 else ""] * (len(shape) - 1))
             axes = replace(axes, names=names, positions_known=True, prefix=0, grid=None)
         return replace(layout, row_shape=shape, axes=axes)
+
+    def _is_sound(self, axes: Axes) -> bool:
+        """Whether its tokens follow a sound, and not a decoder's text."""
+        inputs = self._dry.inputs
+        if not self._dry.examples[0].over_time or self._volume_namer or not inputs or not axes.index("token"):
+            return False
+        return len(inputs) == 1 or {each.input for each in axes.follows} == {inputs[0].name}
 
     def _error(self, key: Key, layout: Layout, singles: list[Value]) -> float:
         alone = [self._row(layout, single, 1, self._masks_alone[number], 0) for number, single in enumerate(singles)]

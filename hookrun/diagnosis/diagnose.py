@@ -29,6 +29,7 @@ from hookrun.diagnosis.gradients import GradientFacts, check_gradients
 from hookrun.diagnosis.inputs import is_flags
 from hookrun.diagnosis.ops import PlainRun, trace_ops
 from hookrun.diagnosis.samples import SamplePlaces, find_samples
+from hookrun.diagnosis.volumes import find_volume
 from hookrun.tensors import trees
 from hookrun.tensors.targets import Readout
 
@@ -160,6 +161,7 @@ def _model_facts(dry: DryRuns, plain: PlainRun, places: SamplePlaces) -> ModelFa
     masks = ops.masks or any(map(is_flags, example.inputs[1:]))
     return ModelFacts(
         picture=next((each.picture_size(example) for each in dry.inputs if each.is_picture), None),
+        volume=find_volume(example, ops.sizes),
         input_shapes=dry.batch([example]).shapes,
         outputs=len(trees.leaves(ops.output)),
         masks_unmarked=masks and not any(each.is_marked for each in dry.inputs),

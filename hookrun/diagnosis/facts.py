@@ -11,6 +11,7 @@ from hookrun.common.causes import Finding
 from hookrun.common.records import Findings, Key, by_layer_and_kind, value_key
 from hookrun.common.schema import Modes
 from hookrun.tensors.axes import Layout
+from hookrun.tensors.inputs import Volume
 from hookrun.tensors.targets import Readout, Target
 
 
@@ -76,6 +77,7 @@ class ModelFacts:
     """What else was seen of the model and the examples."""
 
     picture: tuple[int, ...] | None = None  # the examples' height and width
+    volume: Volume | None = None
     input_shapes: tuple[tuple[int, ...], ...] = ()  # those of the first example alone
     outputs: int = 1  # how many tensors the model returns
     masks_unmarked: bool = False  # it treats some positions as padding, and no input says which

@@ -54,7 +54,7 @@ class Trials:
         if not (twice := self._twice(examples[:1])):
             self.count, twice = 2, self._twice([self._bare] * 2)
         self._first, self._second = twice or ({}, {})
-        self.following = Following(dry.inputs, self._bare, Trial(self._first, ops.sizes, True), self._varied)
+        self.following = Following(dry.inputs, self._bare, Trial(self._first, ops.sizes, True), self.varied)
         self.output_follows = self._output_follows()
         self._functions = {key: replace(each, follows=self.output_follows) for key, each in functions.items()}
 
@@ -176,7 +176,8 @@ class Trials:
             self.keeps_state = state.restore() | dry.undo_writes()
         return None if first is None else (first, second)
 
-    def _varied(self, sample: Sample) -> Trial:
+    def varied(self, sample: Sample) -> Trial:
+        """The sample alone, as far as the model gets with it."""
         values: Values = {}
         sizes = SizeTrace()
         with suppress(ModelRaised, BadInput), self._dry.session(self._repairs.keep_graph):

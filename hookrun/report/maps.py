@@ -4,17 +4,19 @@ import base64
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hookrun.common.montage import ACROSS, montage, shown_slices
 from hookrun.common.records import MASKS, SEQUENCES
 from hookrun.common.verdicts import module_name
 from hookrun.report.windows import Tiling, covers, find_tiling
 from hookrun.store import Array, RunResults
+from hookrun.store.arrays import resize_axis
 
 Floats = NDArray[np.float32]
 
@@ -52,17 +54,39 @@ class Drawing:
     def bytes_to_read(self) -> int:
         return min(MOST_SAMPLES, self.array.samples) * row_bytes(self.array)
 
+    def maps(self, row: int) -> list[Floats]:
+        """One sample's maps, one a head. A volume's or a video's are cut as its preview is."""
+        maps = self.project(self, np.asarray(self.array.row(row), np.float32))
+        names = axis_names(self.array)
+        if not _montage_of(self.run):
+            return [each.sum(0) if each.ndim == 3 else each for each in maps]
+        count = next(iter(self.array.input_size(row)), 1024)
+        is_strip = "time" in names and "height" not in names
+        return [_as_montage(each.T[..., None] if is_strip else each, count) for each in maps]
+
     def render(self) -> dict[str, Any]:
         """For each sample shown that fired, a map for each head; the first is the mean of the others."""
         fired = fired_flags(self.run, self.layer, self.array)
-        maps = [
-            self.project(self, np.asarray(self.array.row(row), np.float32)) if fired is None or fired[row] else []
-            for row in shown_rows(self.run)
-        ]
+        maps = [self.maps(row) if fired is None or fired[row] else [] for row in shown_rows(self.run)]
         signed = any((head < 0).any() for heads in maps for head in heads)
         rounding = max(_ROUNDING, 2 * float(np.finfo(self.array.dtype).eps))
         samples = [[_quantise(head, signed, rounding) for head in heads] for heads in maps]
         return {"signed": signed, "samples": samples}
+
+
+def _montage_of(run: RunResults) -> str:
+    """`slices` or `frames`, if the previews show several of those."""
+    return str(run.previews["image"].attrs.get("montage", "")) if "image" in run.previews else ""
+
+
+def _as_montage(values: Floats, count: int) -> Floats:
+    """The map at the shown ones of an input's `count` slices. Each is enlarged alone, lest they bleed together."""
+    if values.ndim == 1:
+        return values
+    slices = resize_axis(values if values.ndim == 3 else values[None], -3, count, shown_slices(count))
+    for axis in (-2, -1):
+        slices = resize_axis(slices, axis, max(slices.shape[axis], _LONGEST_SIDE // ACROSS))
+    return montage(slices)
 
 
 def shown_rows(run: RunResults) -> list[int]:
@@ -103,12 +127,16 @@ def group_runs(runs: Iterable[RunResults], *keys: str) -> list[list[RunResults]]
 
 def drawings(run: RunResults) -> Iterator[Drawing]:
     """Every way to draw the run's stored tensors."""
+    kind = _montage_of(run)
+    note = f" These are the middle {kind} of each quarter, in reading order." if kind else ""
+    return (replace(drawing, caption=drawing.caption + note) for drawing in _drawings(run))
+
+
+def _drawings(run: RunResults) -> Iterator[Drawing]:
     is_shifted = cache(partial(_shifts_windows, run))
     for method, array in run.attributions.items():
         if _is_tensor(method, array):
-            yield Drawing(
-                run, WHOLE_MODEL, method, array, "Summed over any channels, features, frames or slices.", 1, _summed
-            )
+            yield Drawing(run, WHOLE_MODEL, method, array, "Summed over any channels or features.", 1, _summed)
     for layer, tensors in sorted(run.layers().items(), key=lambda entry: depth(run, entry[0])):
         for name, array in tensors.items():
             kind = name.partition(".")[0]
@@ -202,7 +230,7 @@ def _position_axes(axes: list[str]) -> list[int]:
     if "window" in axes:
         return []
     if "height" in axes and "width" in axes:
-        return [axes.index("height"), axes.index("width")]
+        return [axes.index(name) for name in ("time", "depth", "height", "width") if name in axes][-3:]
     return [axes.index(name) for name in (*SEQUENCES, "time") if name in axes][:1]
 
 

@@ -310,12 +310,19 @@ class Engine:
     def _can_split(self, batch: Batch) -> bool:
         return len(batch) > 1 and self.diagnosis.batching.accepts_batch_of_one
 
+    def input_size(self, sample: Sample) -> tuple[int, ...]:
+        """Of the volume, the video, the picture or the sound, if the model takes one."""
+        inputs, volume = self.setup.dry.inputs, self.diagnosis.model.volume
+        if volume:
+            return volume.size(sample)
+        if picture := next((each for each in inputs if each.is_picture), None):
+            return picture.picture_size(sample)
+        return (int(inputs[0].real(sample).sum()),) if inputs and sample.over_time else ()
+
     def _by_sample(self, values: dict[Key, Value], batch: Batch) -> dict[Key, SampleTensor]:
         count, same_input = len(batch), self._is_like_examples(batch)
-        usual, zoom = self.diagnosis.model.picture, (1.0, 1.0)
-        if usual:
-            size = next(each for each in self.setup.dry.inputs if each.is_picture).picture_size(batch.samples[0])
-            zoom = (size[0] / usual[0], size[1] / usual[1])
+        sizes_now, usual = (self.input_size(sample) for sample in (batch.samples[0], self.setup.dry.examples[0]))
+        zoom = [size / other for size, other in zip(sizes_now, usual, strict=True)]
         found = {}
         for key, (tensor, sizes, _) in values.items():
             layout = self.diagnosis.layout(key) or self._unseen_layout(tensor, batch)

@@ -24,9 +24,9 @@ from hookrun.runner.default_layer import last_layer_reaching_target
 from hookrun.runner.device import is_out_of_memory
 from hookrun.runner.engine import BatchResult, Engine
 from hookrun.runner.model_function import BatchFunction, fresh_weights, token_embedding, with_weights
-from hookrun.runner.outputs import Computed, Demands, Form, Output, RunRequest, all_needs, grid_attrs
+from hookrun.runner.outputs import Computed, Demands, Form, Output, RunRequest, all_needs, grid_attrs, sample_key
 from hookrun.runner.setup import Setup
-from hookrun.tensors.axes import SampleTensor
+from hookrun.tensors.axes import GRID, Axes, SampleTensor
 
 _NO_POSITIONS = Finding(
     "no_positions",
@@ -78,7 +78,7 @@ class Maps(Output):
         source = _input_key(setup, diagnosis)
         is_classifier = diagnosis.targets[self.variant].readout.logits is not None
         if _curves(setup.config) and not (is_classifier and source and not _lacks_positions(diagnosis, source)):
-            raise BadInput("The deletion and insertion metrics need a classifier of pictures or sequences.")
+            raise BadInput("The deletion and insertion metrics need a classifier of pictures, volumes or sequences.")
         if source and source.path and self.method.reads == "input":
             log.info("The model has several inputs. The maps are of the first that holds floats: %s.", source.path[1:])
         return {key: found for key, (_, found) in self._sources(setup, diagnosis).items()}
@@ -87,7 +87,7 @@ class Maps(Output):
         work = (self.method, self.layer)  # runs that differ in their form share it
         if work not in result.shared:
             result.shared[work] = self._guarded(result, engine, rehearsal=False)
-        return self._computed(result.shared[work], result)
+        return self._computed(result.shared[work], result, engine)
 
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:
         """Takes one step of the method, and no metric. For a blank map it looks for a better layer."""
@@ -102,7 +102,7 @@ class Maps(Output):
             derived["better layer", target] = last_layer_reaching_target(engine.setup, target)
         better = derived.get(("better layer", target), self.layer)
         advice = {key: [replace(fault, fix=as_override([better]))] for key, fault in faults.items()}
-        return self._computed(made, result), {} if better == self.layer else advice
+        return self._computed(made, result, engine), {} if better == self.layer else advice
 
     def _objection(self, setup: Setup, diagnosis: Diagnosis) -> str | None:
         method, outputs = self.method, diagnosis.keys(self.layer, "activation")
@@ -116,7 +116,21 @@ class Maps(Output):
         others = (key for key in diagnosis.tensors if key.kind == "activation")
         if method.needs_positions and outputs and all(_lacks_positions(diagnosis, key) for key in others):
             return f"{self.layer} has no grid or sequence to lay a map on (leave layers unset, or set axes=)"
-        return _objection_to_attention(setup, diagnosis) if method.reads == "attention" else None
+        return (
+            _objection_to_attention(setup, diagnosis, self._attention(setup, diagnosis))
+            if method.reads == "attention"
+            else None
+        )
+
+    def _attention(self, setup: Setup, diagnosis: Diagnosis) -> list[Key]:
+        """The attention of every layer; of a model with two towers, that of the picture's or of the text's."""
+        keys = diagnosis.keys(ROOT, "attention")
+        keys = [key for key in keys if diagnosis.tensors[key].varies] or keys  # and not that of fixed prompts
+        on_patches = [key for key in keys if diagnosis.tensors[key].layout.axes.grid]
+        takes_text = any(not each.is_picture for each in setup.dry.inputs)
+        if setup.config.attribution_options.get(self.method.name, {}).get("tower") == "text":
+            return [key for key in keys if key not in on_patches]
+        return on_patches if on_patches and takes_text else keys
 
     def _alternatives(self, setup: Setup, diagnosis: Diagnosis) -> str:
         """Found by asking the model for everything that any method needs."""
@@ -136,7 +150,7 @@ class Maps(Output):
         """Each map, with the tensors that it is made from and the findings that it inherits from them."""
         if not self.layer:
             source = _input_key(setup, diagnosis)
-            sources = [source] if source and self.method.reads == "input" else diagnosis.keys(ROOT, "attention")
+            sources = [source] if source and self.method.reads == "input" else self._attention(setup, diagnosis)
             key = Key("", 0, self.method.stored_name, "attributions")
             return {key: (sources, self._inherited(diagnosis, sources[0]))}
         maps: dict[Key, tuple[list[Key], list[Finding]]] = {}
@@ -186,7 +200,9 @@ class Maps(Output):
                 values=[tensors[source] for source in sources],
                 gradients=[tensors.get(gradient_key(source)) or _zeros(tensors[source]) for source in sources],
                 masks=result.batch.masks,
-                reads_last_token=engine.diagnosis.model.picture is None and not setup.model.has_class_token,
+                reads_last_token=not (
+                    _is_over_patches(engine.diagnosis, tensors[sources[0]].axes) or setup.model.has_class_token
+                ),
                 function=partial(_function, result, engine),
                 layer=engine.layers[key.layer] if key.layer else None,
                 options={
@@ -206,7 +222,7 @@ class Maps(Output):
             function = _function(result, engine)
             for key, rows in maps.items():
                 flat = self._relevance(rows)
-                if flat is None or flat.ndim - 1 != len(function.axes.index("height", "width", "token")):
+                if flat is None or flat.ndim - 1 != len(function.axes.index(*GRID, "token")):
                     continue
                 if (metric, flat.shape) not in result.shared:
                     order = metrics.random_map(function, flat)
@@ -247,8 +263,9 @@ class Maps(Output):
     def _relevance(self, rows: SampleTensor) -> Tensor | None:
         return metrics.by_position(replace(rows, tensor=rows.tensor.abs()) if self.method.unsigned else rows)
 
-    def _computed(self, made: dict[Key, SampleTensor], result: BatchResult) -> dict[Key, Computed]:
-        size, dtype = result.batch.samples[0].picture_size(), self.form.dtype
+    def _computed(self, made: dict[Key, SampleTensor], result: BatchResult, engine: Engine) -> dict[Key, Computed]:
+        sizes, dtype = {engine.input_size(sample) for sample in result.batch.samples}, self.form.dtype
+        size = sizes.pop() if len(sizes) == 1 else ()
         inspect = partial(
             _fault, fix="Choose an earlier layer, or another target." if self.layer else "Choose another target."
         )
@@ -258,6 +275,19 @@ class Maps(Output):
             else Computed(rows, dtype, grid_attrs(rows) | ({"input_size": size} if size else {}), inspect)
             for key, rows in made.items()
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSizes(Output):
+    """Each sample's size, to which its maps are resized where the samples differ."""
+
+    @classmethod
+    def asked_by(cls, run: RunRequest) -> Iterable[Self]:
+        return [cls()] if run.config.attribution else []
+
+    def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
+        sizes = np.array([engine.input_size(sample) for sample in result.batch.samples], np.int64)
+        return {sample_key("input_size"): Column(sizes)} if sizes.size else {}
 
 
 def _curves(config: Config) -> Sequence[str]:
@@ -288,16 +318,22 @@ def _lacks_positions(diagnosis: Diagnosis, key: Key) -> bool:
     return layout is not None and not has_map_positions(layout.axes)
 
 
-def _objection_to_attention(setup: Setup, diagnosis: Diagnosis) -> str | None:
-    layouts = [diagnosis.tensors[key].layout for key in diagnosis.keys(ROOT, "attention")]
+def _objection_to_attention(setup: Setup, diagnosis: Diagnosis, keys: Sequence[Key]) -> str | None:
+    layouts = [diagnosis.tensors[key].layout for key in keys]
     sizes = {size for layout in layouts for size in layout.row_shape[-2:]}
     if not layouts:
-        return "the model computes no attention"
+        return "the model computes no attention" + (" over text" if diagnosis.keys(ROOT, "attention") else "")
     if len(sizes) > 1 or any("window" in layout.axes.names for layout in layouts):
         return "its attention is not over the same tokens in every layer"
-    if diagnosis.model.picture and (not layouts[0].axes.prefix or setup.model.has_class_token is False):
+    # What a model of text declares is about its text.
+    denied = setup.model.has_class_token is False and setup.model.input_spec.takes != "text"
+    if _is_over_patches(diagnosis, layouts[0].axes) and (not layouts[0].axes.prefix or denied):
         return "the model has no class token"
     return None
+
+
+def _is_over_patches(diagnosis: Diagnosis, axes: Axes) -> bool:
+    return bool(diagnosis.model.picture or diagnosis.model.volume) and not axes.follows
 
 
 def _fault(values: NDArray[Any], fix: str) -> Finding | None:

@@ -17,6 +17,7 @@ from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
 from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.previews import preview
 from hookrun.runner.reducing import reduced
 from hookrun.runner.setup import Setup
 from hookrun.tensors.axes import POSITIONS, Axes, Follows, Layout, SampleTensor
@@ -24,7 +25,7 @@ from hookrun.tensors.batch import DECODER, MAIN, Batch
 from hookrun.tensors.reductions import REDUCED_KINDS, objection, swamping, takes_whole_tensors
 from hookrun.tensors.targets import BadLabel
 
-PREVIEWS, _PREVIEW_SIDE = 16, 224
+PREVIEWS = 16
 _PADDING_COUNTED = Finding(
     "padding_counted",
     "Some of its positions may be padding, but nothing says which, so the reduction counts them all.",
@@ -168,7 +169,9 @@ class SampleColumns(Output):
             if sequence in batch.masks and name != "decoder_mask":  # which is stored with its tokens
                 columns[name] = Computed(along_main(result.batch.masks[sequence], result.batch, sequence))
         others = engine.setup.samples.stored_columns([sample.index for sample in samples])
-        columns |= {name: Column(values) for name, values in others.items()}
+        facts = {name: torch.stack([sample.facts[name] for sample in samples]).numpy() for name in samples[0].facts}
+        columns |= {f"column_{name}" if name in facts else name: Column(values) for name, values in others.items()}
+        columns |= {name: Column(values) for name, values in facts.items()}
         return {sample_key(name): column for name, column in columns.items()}
 
 
@@ -205,23 +208,22 @@ class Predictions(Output):
 
 @dataclass(frozen=True, kw_only=True)
 class Previews(Output):
-    """Thumbnails of a few pictures from all over the dataset, for the report page."""
+    """Pictures of a few samples from all over the dataset, for the report page."""
 
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
         return [cls()]
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
-        samples, to_picture = result.batch.samples, engine.setup.model.picture
+        samples, volume = (result.batch.stored or result.batch).samples, engine.diagnosis.model.volume
         last = len(engine.setup.samples) - 1
         chosen = {round(last * step / (PREVIEWS - 1)) for step in range(PREVIEWS)}
         places = [place for place, sample in enumerate(samples) if sample.index in chosen]
-        if not to_picture or not places or not samples[0].picture_size():
+        pictures = (preview(samples[place], volume, engine.setup.model.picture) for place in places)
+        if not (shown := [picture for picture in pictures if picture is not None]):
             return {}
-        # From the samples, since the model may have written to the batch.
-        shown = (samples[place].picture for place in places)
-        pictures = torch.stack([to_picture(picture.float()) for picture in shown if picture is not None])
-        return {PREVIEW: Column(_thumbnails(pictures).cpu().numpy(), ("channel", "height", "width"), places=places)}
+        attrs = {"montage": "frames" if "time" in volume.names else "slices"} if volume else {}
+        return {PREVIEW: Column(torch.stack(shown).numpy(), ("channel", "height", "width"), None, attrs, places=places)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,11 +302,3 @@ def _no_class(classes: NDArray[Any]) -> Finding | None:
 
 def _texts(texts: Sequence[Any], *axes: str) -> Column:
     return Column(np.array(texts, dtype=object), axes)
-
-
-def _thumbnails(pictures: Tensor) -> Tensor:
-    height, width = pictures.shape[2:]
-    if (shrink := _PREVIEW_SIDE / max(height, width)) < 1:
-        size = max(round(height * shrink), 1), max(round(width * shrink), 1)
-        pictures = torch.nn.functional.interpolate(pictures, size, mode="bilinear", antialias=True)
-    return (pictures.clamp(0, 1) * 255).round().to(torch.uint8)

@@ -51,7 +51,7 @@ def pack(
                 chunk.findings.setdefault(key, []).append(_OUT_OF_RANGE)
             if column.inspect and (finding := column.inspect(values)):
                 chunk.findings.setdefault(key, []).append(finding)
-            chunk.columns[key] = Column(values, column.rows.axes.names, sizes, dict(column.attrs))
+            chunk.columns[key] = Column(values, column.rows.axes.stored_names, sizes, dict(column.attrs))
             if packing := packings.get(key):
                 chunk.columns[key].packing = Packing(*packing[:2], real[key])
         return chunk
@@ -70,7 +70,8 @@ def _as_stored(column: Computed, batch: Batch) -> Computed:
             sizes = rows.tensor.new_tensor(rows.tensor.shape[1:], dtype=torch.int64).repeat(len(rows.tensor), 1)
         flags, sizes = rows.masks[axis + 1], sizes.clone()
         sizes[:, axis] = (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(1)
-    if batch.mask is not None and main != {at - 1 for at in rows.axes.index(*SEQUENCE_AXES)}:
+    by_name = {axis for axis, name in enumerate(rows.axes.stored_names) if name in SEQUENCE_AXES}
+    if batch.mask is not None and main != by_name:
         named = mask_names(batch)
         masks = {each.axis: named.get(each.input, "") for each in rows.axes.follow("same")}
         attrs = {**attrs, MASKS: [masks.get(axis, "") for axis in range(rows.tensor.ndim - 1)]}

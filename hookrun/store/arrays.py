@@ -203,24 +203,54 @@ class Array:
         return self._sample_column("label")[:]
 
     def at_input_size(self, index: int, size: Sequence[int] | None = None) -> NDArray[np.float32]:
-        """One sample's map, resized bilinearly. Tokens are first laid out on their grid.
+        """One sample's map, resized linearly along each axis of positions. Tokens are first laid out on their grid.
 
         Args:
             index: The sample's place in the file.
-            size: (height, width). By default, the size of the picture that the model saw.
+            size: (height, width), (depth or time, height, width) or (time,). By default, what the model saw.
 
         Raises:
-            BadInput: The array is not a map of a picture.
+            BadInput: The array is not a map of a picture, a volume, a video or a sound.
         """
         attrs, values = self.attrs, np.asarray(self.row(index), np.float32)
-        size = attrs.get("input_size") if size is None else size
-        if "grid" in attrs and self.axes[-1].startswith(("token", "key")):
-            values = values[..., attrs.get("prefix_tokens", 0) :].reshape(*values.shape[:-1], *attrs["grid"])
-        if size is None or values.ndim < 2:
+        names = [name.partition("_")[0] for name in self.row_axes]
+        size = self.input_size(index) if size is None else size
+        if "grid" in attrs and names[-1] in ("token", "key"):
+            values, names = values[..., attrs.get("prefix_tokens", 0) :].reshape(*values.shape[:-1], *attrs["grid"]), []
+        sides = {"time": 0, "depth": 0} if len(size) != 2 else {}
+        sides |= {"height": -2, "width": -1} if len(size) > 1 else {}
+        lengths = {axis: size[sides[name]] for axis, name in enumerate(names) if name in sides}
+        if not len(size) or (not lengths and values.ndim < len(size)):
             raise BadInput(f"{self!r} is not a map of a picture. If its last two axes are one, give size=(H, W).")
-        for axis, length in zip((-2, -1), size, strict=True):
-            values = _stretch(values, axis, length)
+        for axis, length in (lengths or dict(enumerate(size, values.ndim - len(size)))).items():
+            values = resize_axis(values, axis - values.ndim, length)
         return values
+
+    def input_size(self, index: int) -> tuple[int, ...]:
+        """The size of the input that one sample's map is of. Empty if the file does not say."""
+        if "input_size" in self.attrs:
+            return tuple(self.attrs["input_size"])
+        sizes = self._source.find(f"{self._samples_path}/input_size")
+        return tuple(sizes[index].tolist()) if sizes is not None and sizes.ndim == 2 else ()
+
+    def times(self, index: int) -> NDArray[np.float64]:
+        """The second at the middle of each of one sample's real positions along `time`, to within one position.
+
+        Args:
+            index: The sample's place in the file.
+
+        Raises:
+            BadInput: The array has no axis `time`, or the samples were not sound or video files.
+        """
+        names, samples = [name.partition("_")[0] for name in self.row_axes], Tensors(self._source, self._samples_path)
+        if "time" not in names or not samples.keys() & {"seconds", "frame_times"}:
+            raise BadInput(f"{self!r} has no axis that is known to run over the time of a sound or a video.")
+        count = self.row(index).shape[names.index("time")]
+        middles = (np.arange(count) + 0.5) / count
+        if "frame_times" not in samples:
+            return np.asarray(middles * samples["seconds"][index])
+        frames = samples["frame_times"][index]
+        return np.asarray(np.interp(middles * len(frames) - 0.5, np.arange(len(frames)), frames))
 
     def to_xarray(self, samples: Any = slice(None)) -> Any:
         """Read samples into an `xarray.DataArray`, with named axes and the samples' ids.
@@ -348,10 +378,10 @@ def _hdf5_takes(part: Any) -> bool:
     return part is Ellipsis or (isinstance(part, int | np.integer) and not isinstance(part, bool))
 
 
-def _stretch(values: NDArray[np.float32], axis: int, length: int) -> NDArray[np.float32]:
-    """Linear interpolation between pixel centres, as torch's with `align_corners=False`."""
+def resize_axis(values: NDArray[np.float32], axis: int, length: int, kept: Any = slice(None)) -> NDArray[np.float32]:
+    """Linear interpolation between pixel centres, as torch's with `align_corners=False`. `axis` is negative."""
     old = values.shape[axis]
-    position = np.clip((np.arange(length) + 0.5) * old / length - 0.5, 0, old - 1)
+    position = np.clip((np.arange(length)[kept] + 0.5) * old / length - 0.5, 0, old - 1)
     low, high = np.floor(position).astype(int), np.ceil(position).astype(int)
     weight = (position - low).astype(np.float32).reshape(-1, *[1] * (-axis - 1))
     return np.asarray(values.take(low, axis) * (1 - weight) + values.take(high, axis) * weight, np.float32)

@@ -1,5 +1,6 @@
 """Where the sample lies in a layer's tensor, and what the other axes mean."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -8,7 +9,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-POSITIONS = ("height", "width", "token", "query", "window")
+GRID = ("time", "depth", "height", "width")
+POSITIONS = (*GRID, "token", "query", "window")
 
 
 class Follows(NamedTuple):
@@ -31,8 +33,19 @@ class Axes:
     names: tuple[str, ...] = ()  # empty strings where unknown
     positions_known: bool = False  # every axis of positions has one of the names in POSITIONS
     prefix: int = 0  # class and register tokens, ahead of the patches
-    grid: tuple[int, int] | None = None  # the patches' rows and columns
+    grid: tuple[int, ...] | None = None  # the patches' rows and columns, after their slices or frames if any
     follows: tuple[Follows, ...] = ()  # for the axes that may hold padding, counted without the sample's
+    over_time: bool = False  # its tokens, or the first axis of its grid, are moments of a sound or a video
+
+    @property
+    def stored_names(self) -> tuple[str, ...]:
+        """Moments are tokens to whatever masks or reduces them, and `time` to people."""
+        is_moments = self.over_time and not self.grid
+        return tuple("time" if is_moments and name == "token" else name for name in self.names)
+
+    @property
+    def grid_names(self) -> tuple[str, ...]:
+        return ("time" if self.over_time else "depth", "height", "width")[-len(self.grid or ()) :]
 
     def index(self, *names: str) -> list[int]:
         """Where these axes are in a tensor whose axis 0 is the sample."""
@@ -171,7 +184,7 @@ class Layout:
         count: int,
         masks: Mapping[str, Tensor],
         sizes: Tensor | None = None,
-        zoom: tuple[float, float] = (1, 1),
+        zoom: Sequence[float] = (),
     ) -> SampleTensor:
         """`split`, with the axes' meanings and masks. `zoom` is the picture's size over that in the dry runs."""
         tensor, axes = self.split(tensor, count), self.axes
@@ -180,9 +193,10 @@ class Layout:
         if len(axes.names) != tensor.ndim - 1:
             return SampleTensor(tensor, Axes(("",) * (tensor.ndim - 1), positions_known=tensor.ndim <= 2), sizes)
         if axes.grid:
-            grid = round(axes.grid[0] * zoom[0]), round(axes.grid[1] * zoom[1])
+            factors = zoom if len(zoom) == len(axes.grid) else [1] * len(axes.grid)
+            grid = tuple(round(side * factor) for side, factor in zip(axes.grid, factors, strict=True))
             patches = tensor.shape[axes.index("token", "query", "key")[-1]] - axes.prefix
-            axes = replace(axes, grid=grid if grid[0] * grid[1] == patches else None)
+            axes = replace(axes, grid=grid) if math.prod(grid) == patches else replace(axes, grid=None, over_time=False)
         return SampleTensor(tensor, axes, sizes).masked_by(masks)
 
 

@@ -48,6 +48,10 @@ class Sample:
     word_ids: list[int | None] | None = None  # as the tokenizer groups the tokens; None for those that it adds
     response_start: int | None = None  # the first token of a chat's closing turn of the assistant's, or of a generation
     decoder_tokens: list[str] | None = None
+    over_time: bool = False  # it is a sound or a video
+    envelope: Tensor | None = None  # of a sound: its lowest and its highest value in each of some equal parts
+    facts: dict[str, Tensor] = field(default_factory=dict)  # what its file says, such as an affine, to be stored
+    is_batch: bool = False  # a `collate_fn` made its arguments a batch of one already, with no axis for the sample
     caveats: list[Finding] = field(default_factory=list)  # warnings about this sample alone, for the report
 
     @property
@@ -61,7 +65,7 @@ class Sample:
     @property
     def picture(self) -> Tensor | None:
         """The first input with the three axes of a picture, unless it is the sequence that the mask belongs to."""
-        pictures = (tensor for tensor in self.inputs if tensor.ndim == 3)
+        pictures = (tensor for tensor in self.inputs if tensor.ndim == 3 and not self.is_batch)
         return next(
             (each for each in pictures if self.mask is None or each is not self.inputs[0] or self._has_ids), None
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -99,6 +99,20 @@ class Input:
             return changed
 
         return _changed(sample, disturb)
+
+
+class Volume(NamedTuple):
+    """An input with three axes of positions: a depth or a time, a height and a width."""
+
+    path: str
+    names: tuple[str, ...]  # of these and of its channels
+
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis, name in enumerate(self.names) if name != "channel"]
+
+    def size(self, sample: Sample) -> tuple[int, ...]:
+        return tuple(sample.by_path[self.path].shape[axis] for axis in self.axes)
 
 
 def _changed(sample: Sample, change: Callable[[str, Tensor], Tensor]) -> Sample:

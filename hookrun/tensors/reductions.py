@@ -10,12 +10,11 @@ from torch import Tensor
 from hookrun.common.causes import Finding
 from hookrun.common.schema import names_function
 from hookrun.errors import BadInput
-from hookrun.tensors.axes import POSITIONS, Axes, Layout, SampleTensor, first_real, widened
+from hookrun.tensors.axes import GRID, POSITIONS, Axes, Layout, SampleTensor, first_real, widened
 from hookrun.tensors.projection import project
 from hookrun.tensors.words import token_axis
 
 REDUCED_KINDS = ("activation", "gradient", "input", "input_gradient")
-_GRID = ("depth", "height", "width")
 _SWAMPING_RATIO = 8
 
 
@@ -30,7 +29,7 @@ def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | N
     if how == "none" or takes_whole_tensors(how):
         return None
     if not axes.positions_known:
-        guess = {2: "token,feature", 3: "channel,height,width"}.get(len(axes.names), "channel,token,height,width")
+        guess = {2: "token,feature", 3: "channel,height,width"}.get(len(axes.names), "channel,depth,height,width")
         return (
             "hookrun cannot tell which of its axes are positions. "
             f"Name the {len(axes.names)} that follow the sample's, as in axes=[{guess}]"
@@ -74,7 +73,7 @@ def reduce_rows(rows: SampleTensor, how: str, seed: int = 0) -> SampleTensor:
     kept = [axis for axis in range(len(rows.axes.names)) if axis + 1 not in dims]
     return SampleTensor(
         tensor,
-        replace(rows.axes.keeping(kept), positions_known=True, prefix=0, grid=None),
+        replace(rows.axes.keeping(kept), positions_known=True, prefix=0, grid=None, over_time=False),
         None if rows.sizes is None else rows.sizes[:, kept],
         {kept.index(dim - 1) + 1: mask for dim, mask in rows.masks.items() if dim not in dims},
     )
@@ -126,11 +125,11 @@ def _on_coarser_grid(rows: SampleTensor, side: int) -> SampleTensor:
     if rows.axes.grid and "height" not in names:
         [dim], prefix = rows.axes.index("token"), rows.axes.prefix
         tensor = torch.unflatten(tensor.narrow(dim, prefix, tensor.shape[dim] - prefix), dim, rows.axes.grid)
-        names[dim - 1 : dim] = ["height", "width"]
+        names[dim - 1 : dim] = rows.axes.grid_names
     elif rows.masks or rows.sizes is not None:
         alone = (SampleTensor(rows.row(index)[None], rows.axes) for index in range(len(tensor)))
         return SampleTensor.plain(torch.cat([_on_coarser_grid(each, side).tensor for each in alone]), *names)
-    for dim in (dim for dim, name in enumerate(names, 1) if name in _GRID):
+    for dim in (dim for dim, name in enumerate(names, 1) if name in GRID):
         size = tensor.shape[dim]
         spans = ((size * cell // side, -(-size * (cell + 1) // side)) for cell in range(side))
         tensor = torch.stack([tensor.narrow(dim, start, stop - start).mean(dim) for start, stop in spans], dim)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hookrun.errors import BadInput, explain
 from hookrun.tensors import trees
-from hookrun.tensors.axes import Follows, Layout, SampleTensor, pad_along, widened
+from hookrun.tensors.axes import GRID, Follows, Layout, SampleTensor, pad_along, widened
 from hookrun.tensors.batch import Batch, stack
 
 Target = str | int | Callable[[Any, Any], Tensor]
@@ -81,12 +81,12 @@ class Readout:
             return logits.reshape(len(batch), -1)
         if logits.ndim == 3 and rows.axes.names == ("query", "class"):
             return logits[..., : -1 if self.no_object else None].amax(1)
-        if logits.ndim == 3 and rows.axes.index("height"):
+        if len(rows.axes.index(*GRID)) == logits.ndim - 1:
             logits = logits[:, None]
         elif logits.ndim == 3 and rows.axes.index("token") != [2]:
             return widened(rows.last(1))
-        elif rows.axes.index("height") == [1]:
-            logits = logits.movedim(-1, 1)
+        elif rows.axes.index("channel") and rows.axes.index(*GRID)[:1] == [1]:
+            logits = logits.movedim(rows.axes.index("channel")[0], 1)
         pixels = logits.flatten(2)
         if pixels.shape[1] == 1:
             return (pixels * (pixels > (0.5 if self.probabilities else 0))).sum(2)

@@ -64,7 +64,7 @@ def test_a_volume_has_its_real_values_and_its_affine(tmp_path, name):
     [sample] = loaded(opened(nn.Conv3d(2, 1, 1), path=tmp_path / name, preprocess={"mean": [40, 0], "std": 400}))
     want = (np.moveaxis(stored, 3, 0) * 2.0 - 1000 - np.reshape([40, 0], (2, 1, 1, 1))) / 400
     np.testing.assert_allclose(sample.args[0], want, rtol=1e-6)
-    assert np.array_equal(sample.extras["affine"], AFFINE)
+    assert np.array_equal(sample.facts["affine"], AFFINE)
 
 
 def test_the_affine_follows_resizing_and_cropping(tmp_path):
@@ -74,7 +74,7 @@ def test_the_affine_follows_resizing_and_cropping(tmp_path):
     save_volume(tmp_path / "a.nii", places(AFFINE, (8, 9, 12)))  # each voxel holds its own millimetres
     [sample] = loaded(opened(path=tmp_path, preprocess={"resize": [4, 18, 8], "size": [6, 11, 5]}))
     got = sample.args[0].permute(1, 2, 3, 0)
-    np.testing.assert_allclose(got[1:5], places(sample.extras["affine"], (6, 11, 5))[1:5], atol=1e-4)
+    np.testing.assert_allclose(got[1:5], places(sample.facts["affine"], (6, 11, 5))[1:5], atol=1e-4)
     assert not got[[0, 5]].any()
 
 
@@ -90,8 +90,8 @@ def test_a_video_says_which_frames_were_taken(tmp_path, name, count, keys, numbe
     frames = save_video(tmp_path / name, count)
     [sample] = loaded(opened(nn.Conv3d(3, 1, 1), path=tmp_path, preprocess=PLAIN | keys))
     np.testing.assert_allclose(sample.args[0], np.moveaxis(frames[numbers], 3, 0) / 255, rtol=1e-6)
-    assert sample.extras["frames"].tolist() == numbers
-    np.testing.assert_allclose(sample.extras["frame_times"], np.divide(numbers, 10))
+    assert sample.facts["frames"].tolist() == numbers
+    np.testing.assert_allclose(sample.facts["frame_times"], np.divide(numbers, 10))
 
 
 def test_a_video_is_upright_and_has_time_first_if_the_model_needs_it(tmp_path):

@@ -1,0 +1,168 @@
+"""Sounds, volumes and videos from their files to their maps, against autograd and transformers on each alone."""
+
+import numpy as np
+import pytest
+import torch
+from media import AFFINE, save_sound, save_video, save_volume, tone
+from tiny_hf import save_wav2vec2, save_whisper
+from torch import nn
+from torch.nn import functional
+
+from hookrun.report.maps import drawings
+
+
+def assert_close(stored, true):
+    true = true.detach().float()
+    torch.testing.assert_close(torch.as_tensor(stored).float(), true, rtol=1e-3, atol=1e-4 * float(true.abs().max()))
+
+
+def net3d(channels=1):
+    torch.manual_seed(3)
+    layers = nn.Conv3d(channels, 4, 3, 2, 1), nn.Tanh(), nn.Conv3d(4, 6, 3, 2, 1), nn.Tanh()
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(6, 2)).eval()
+
+
+def true_maps(model, x):
+    """Grad-CAM at layer 2, and the input's gradient."""
+    a = model[:3](x := x[None].clone().requires_grad_())
+    g, saliency = torch.autograd.grad(model[3:](a).max(), (a, x))
+    return (a * g.mean((2, 3, 4), keepdim=True)).sum(1).relu()[0], saliency[0].abs()
+
+
+def resized(cam, size):
+    return functional.interpolate(cam[None, None], tuple(size), mode="trilinear")[0, 0]
+
+
+def test_volumes_of_unequal_size(tmp_path, record):
+    model, volumes = net3d(), [torch.randn(size) for size in [(8, 12, 16), (8, 12, 16), (12, 8, 10)]]
+    for number, volume in enumerate(volumes):
+        save_volume(tmp_path / f"scans/{number}.nii.gz", volume.numpy())
+    results = record(model, tmp_path / "scans", layers="2", attribution=["gradcam", "saliency"], reduce="mean")
+    assert results["2"].gradcam.axes == ("sample", "depth", "height", "width")
+    assert np.array_equal(results.samples["affine"][:], [AFFINE] * 3)
+    for row, volume in enumerate(volumes):
+        cam, saliency = true_maps(model, volume[None])
+        assert_close(results["2"].gradcam.row(row), cam)
+        assert_close(results["2"].gradcam.at_input_size(row), resized(cam, volume.shape))
+        assert_close(results.attributions["saliency"].row(row), saliency)
+        assert_close(results["2"].activation[row], model[:3](volume[None, None]).mean((0, 2, 3, 4)))
+
+
+def test_deletion_in_a_volume(record):
+    model, x = net3d(), torch.randn(2, 1, 4, 5, 6)
+    results = record(model, x, attribution="saliency", metrics="deletion", hook="none")
+    for row, volume in enumerate(x):
+        order = true_maps(model, volume)[1].flatten().argsort(descending=True)
+        steps = torch.stack([volume.flatten().index_fill(0, order[: 6 * step], 0) for step in range(21)])
+        chances = model(steps.view(21, *volume.shape)).softmax(1)[:, model(volume[None]).argmax()]
+        assert_close(results.metrics["saliency.deletion"][row], torch.trapezoid(chances, dx=1 / 20))
+
+
+class Turned(nn.Module):
+    """Every size is 4, so only the runs can tell the axes apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.turned = nn.Conv3d(4, 4, 1), nn.Identity()
+
+    def forward(self, x):
+        return self.turned(self.conv(x).permute(0, 4, 2, 1, 3)).mean((1, 2, 4))
+
+
+class Frames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.mix = nn.Conv2d(3, 4, 3), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.mix(self.conv(x.flatten(0, 1)).mean((2, 3)).unflatten(0, x.shape[:2])).mean(1)
+
+
+class Tubes(nn.Module):
+    """It takes one size only."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.places = nn.Conv3d(1, 5, 2, 2), nn.Parameter(torch.randn(1, 25, 5))
+        self.mix = nn.Linear(5, 5)
+
+    def forward(self, x):
+        tokens = self.patches(x).flatten(2).transpose(1, 2)
+        return self.mix(torch.cat([tokens[:, :1] * 0, tokens], 1) + self.places).tanh().mean(1)
+
+
+def test_axes_are_found_by_evidence(record):
+    turned = record(Turned(), torch.randn(3, 4, 4, 4, 4), layers="turned")["turned"]
+    assert turned.activation.axes[1:] == ("width", "depth", "channel", "height")
+    frames = record(Frames(), torch.randn(3, 5, 3, 6, 6), layers="mix")["mix"]
+    assert frames.activation.axes[1:] == ("time", "feature")
+    model, x = Tubes(), torch.randn(3, 1, 4, 6, 8)
+    tubes = record(model, x, layers="mix", attribution="hirescam", target=1)["mix"]
+    true = (torch.from_numpy(tubes.activation[:] * tubes.gradient[:])).sum(2).relu()[:, 1:].view(3, 2, 3, 4)
+    assert_close(tubes.hirescam[:], true)
+    assert tubes.hirescam.axes[1:] == ("depth", "height", "width")
+
+
+def test_videos_and_their_page(tmp_path, record):
+    model, frames = net3d(3), [save_video(tmp_path / f"clips/{seed}.mp4", 15, seed=seed) for seed in range(2)]
+    keys = {"resize": [24, 32], "size": [24, 32], "mean": 0, "std": 1, "frames": 8}
+    results = record(model, tmp_path / "clips", layers="2", attribution="gradcam", preprocess=keys)
+    maps = results["2"].gradcam
+    assert maps.axes == ("sample", "time", "height", "width")
+    assert results.samples["frames"][1].tolist() == list(range(0, 15, 2))
+    np.testing.assert_allclose(maps.times(1), [0.3, 1.1])
+    cam, _ = true_maps(model, torch.from_numpy(frames[1][::2]).permute(3, 0, 1, 2) / 255)
+    assert_close(maps[1], cam)
+    # The lower left tile is the third of the four frames shown, the sixth of the eight taken.
+    assert np.array_equal(results.run().previews["image"][1][:, 24:, :32], np.moveaxis(frames[1][10], 2, 0))
+    [drawn] = next(each for each in drawings(results.run()) if each.method == "gradcam").maps(1)
+    assert_close(drawn[56:, :56], resized(cam, (8, 56, 56))[5])
+
+
+def test_pictures_of_unequal_size_have_maps_at_their_own(record):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.Tanh(), nn.Conv2d(4, 2, 1))
+    pictures = [torch.randn(3, *size) for size in [(9, 13), (15, 11), (9, 13)]]
+    maps = record(model, pictures, layers="0", attribution="hirescam")["0"].hirescam
+    for row, picture in enumerate(pictures):
+        true = functional.interpolate(torch.from_numpy(maps.row(row))[None, None], picture.shape[1:], mode="bilinear")
+        assert_close(maps.at_input_size(row), true[0, 0])
+
+
+@pytest.mark.parametrize(
+    ("save", "layer"), [(save_wav2vec2, "wav2vec2.encoder.layers.0"), (save_whisper, "model.encoder.layers.0")]
+)
+def test_clips_of_unequal_length_equal_each_alone(tmp_path, record, save, layer):
+    model, extractor = save(tmp_path / "model")
+    lengths, seen = [0.12, 0.3, 0.2] if save is save_wav2vec2 else [0.5, 1.24, 0.8], []
+    model.get_submodule(layer).register_forward_hook(
+        lambda _, __, out: seen.append(out[0] if type(out) is tuple else out)
+    )
+    for number, seconds in enumerate(lengths):
+        save_sound(tmp_path / f"clips/{number}.wav", wave := tone(seconds, pitch=200 * (number + 1)))
+        start = {"decoder_input_ids": torch.tensor([[1, 4, 6, 7]])} if save is save_whisper else {}
+        model(**extractor(wave, sampling_rate=16_000, return_tensors="pt"), **start)
+    keys = {"model.name": str(tmp_path / "model"), "layers": layer, "hook": "forward"}
+    whole, mean = record("hf", tmp_path / "clips", sweep={"reduce": ["none", "mean"]}, **keys).runs
+    assert whole[layer].activation.axes == ("sample", "time", "feature")
+    for row, seconds in enumerate(lengths):
+        true = seen[row][0, : round(seconds * 50)] if save is save_whisper else seen[row][0]
+        assert_close(whole[layer].activation.row(row), true)
+        assert_close(mean[layer].activation[row], true.mean(0))
+        step = 0.02 if save is save_whisper else 20 / 16_000
+        np.testing.assert_allclose(
+            whole[layer].activation.times(row), (np.arange(len(true)) + 0.5) * step, atol=1.5 * step
+        )
+
+
+def test_a_map_over_a_waveform(tmp_path, record):
+    model = nn.Sequential(nn.Conv1d(1, 4, 8, 4), nn.Tanh(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2))
+    waves = [np.concatenate([0 * tone(0.02), tone(seconds)]) for seconds in (0.02, 0.03)]
+    for number, wave in enumerate(waves):
+        save_sound(tmp_path / f"clips/{number}.wav", wave)
+    results = record(model, tmp_path / "clips", layers="0", attribution="gradcam", metrics="deletion")
+    a = model[0](torch.from_numpy(waves[1])[None, None])
+    cam = (a * torch.autograd.grad(model[1:](a).max(), a)[0].mean(2, keepdim=True)).sum(1, keepdim=True).relu()
+    assert results["0"].gradcam.axes == ("sample", "time") and "0/gradcam.deletion" in results.metrics
+    assert_close(results["0"].gradcam.at_input_size(1), functional.interpolate(cam, len(waves[1]), mode="linear")[0, 0])
+    inked = (results.run().previews["image"][0][0] < 128).sum(0)
+    assert inked[:110].max() <= 2 < inked[114:].mean()
