@@ -19,7 +19,7 @@ from hookrun.store.summaries import FIELDS, STATS
 from hookrun.tensors.axes import POSITIONS, Axes, Layout, SampleTensor
 from hookrun.tensors.reductions import swamping
 
-_CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 25  # values in float64 at once; on the CPU they stay in its cache
+_CPU_PIECE, _GPU_PIECE = 1 << 17, 1 << 25  # values in float64 at once; on the CPU they stay in its cache
 _NO_UNITS = Finding(
     "no_units",
     "hookrun cannot tell which of its axes are positions, and which are units.",
@@ -125,19 +125,22 @@ def _positions(rows: SampleTensor, dims: list[int], device: torch.device) -> tup
 def _fill(found: Tensor, values: Tensor, real: Tensor | None, stats: set[str]) -> None:
     """`found` is (field, sample, unit), and `values` (sample, unit, position)."""
     count, mean, squares, active, peak, position = found
-    exact = values.to(torch.float64, copy=True)
+    if not values.is_floating_point() or values.element_size() < 4:
+        values = values.float() if values.is_floating_point() else values.double()
     count[...] = values.shape[2] if real is None else real.sum(2)
     if stats & {"max", "top"}:
-        candidates = values if real is None else exact.masked_fill_(~real, -math.inf)
-        if "top" in stats:
-            peak[...], position[...] = candidates.max(2)
-        else:
-            peak[...] = candidates.amax(2)
+        candidates = values if real is None else values.masked_fill(~real, -math.inf)
+        # NumPy finds the place several times as fast, where the positions are adjacent.
+        is_adjacent = candidates.is_cpu and candidates.is_contiguous()
+        places = torch.from_numpy(candidates.numpy().argmax(2)) if is_adjacent else candidates.max(2).indices
+        peak[...], position[...] = candidates.gather(2, places[..., None])[..., 0], places
     if real is not None:
-        exact.masked_fill_(~real, 0)
+        values = values.masked_fill(~real, 0)
+    if "active" in stats:  # booleans are summed far more slowly than floats, of which float32 counts to 2^24
+        flags = torch.empty_like(values, dtype=values.dtype if values.shape[2] < 1 << 24 else torch.float64)
+        active[...] = torch.gt(values, 0, out=flags).sum(2)
+    exact = values.to(torch.float64, copy=True)
     mean[...] = exact.sum(2) / count.clamp(min=1)
-    if "active" in stats:
-        active[...] = torch.gt(exact, 0, out=torch.empty_like(exact)).sum(2)  # flags are summed far more slowly
     if "std" in stats:
         exact -= mean[..., None]
         squares[...] = (exact if real is None else exact.masked_fill_(~real, 0)).square_().sum(2)
