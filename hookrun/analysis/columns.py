@@ -13,7 +13,7 @@ from hookrun.report.estimates import Columns
 from hookrun.store import RunResults
 
 
-class SampleColumns(Mapping[str, Any]):
+class SampleTable(Mapping[str, Any]):
     """The samples' and the metrics' arrays that have one value a sample, read when they are asked for."""
 
     def __init__(self, run: RunResults) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hookrun.analysis.columns import SampleColumns
+from hookrun.analysis.columns import SampleTable
 from hookrun.analysis.features import Rows
 from hookrun.analysis.writing import write_table
 from hookrun.common.conditions import Classes, Condition, as_number
@@ -26,7 +26,7 @@ class Choice:
     by: str | None = None  # the column that ranks them; under `top`, the confidence by default
     lowest: bool = False
 
-    def rows(self, columns: SampleColumns) -> Rows:
+    def rows(self, columns: SampleTable) -> Rows:
         rows = np.arange(columns.rows)
         if self.where:
             rows = rows[self.where.holds(columns, columns.rows)]
@@ -41,7 +41,7 @@ class Choice:
             raise BadInput("--lowest needs a column to rank the samples by. Name one with --by.")
         return rows[: self.top]
 
-    def some_rows(self, columns: SampleColumns) -> Rows:
+    def some_rows(self, columns: SampleTable) -> Rows:
         """Refuses to choose none."""
         rows = self.rows(columns)
         if not len(rows):
@@ -55,7 +55,7 @@ def export_table(results: Results, runs: Sequence[RunResults], choice: Choice, p
     table: dict[str, list[Any]] = {}
     length = 0
     for run in runs:
-        columns = SampleColumns(run)
+        columns = SampleTable(run)
         rows = choice.rows(columns)
         own = {key: [values[run.index]] * len(rows) for key, values in swept.items()}
         own |= {f"samples/{name}" if name in swept else name: cells for name, cells in _cells(columns, rows).items()}
@@ -68,7 +68,7 @@ def export_table(results: Results, runs: Sequence[RunResults], choice: Choice, p
     write_table(path, {name: cells + [None] * (length - len(cells)) for name, cells in table.items()})
 
 
-def _cells(columns: SampleColumns, rows: Rows) -> dict[str, list[Any]]:
+def _cells(columns: SampleTable, rows: Rows) -> dict[str, list[Any]]:
     cells: dict[str, list[Any]] = {}
     for name, column in columns.items():
         if not isinstance(column, Classes):

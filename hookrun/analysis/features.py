@@ -125,7 +125,7 @@ def layer_features(
     found: dict[object, Features] = {}
     for run, name, tensors in stored:
         if kind in tensors and (array := tensors[kind]).axes[0] in ("sample", *SEQUENCES):
-            is_as_stored = reduce == "none" or (reduce == "auto" and _setting(run, "reduce") not in (None, "none"))
+            is_as_stored = reduce == "none" or (reduce == "auto" and run_setting(run, "reduce") not in (None, "none"))
             uneven, axes = _is_uneven(run, tensors, kind), row_axes(array)
             positions = tuple(axis for axis, meaning in enumerate(axes) if meaning in _POSITIONS)
             features = Features(name, run, array, uneven, () if is_as_stored and not uneven else positions)
@@ -143,7 +143,7 @@ def row_axes(array: Array) -> list[str]:
     return [re.sub(r"_\d+$", "", axis) for axis in array.row_axes]
 
 
-def _setting(run: RunResults, key: str) -> Any:
+def run_setting(run: RunResults, key: str) -> Any:
     return run.provenance.get("job", {}).get("config", {}).get(key)
 
 

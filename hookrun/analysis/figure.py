@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.analysis.columns import SampleColumns
+from hookrun.analysis.columns import SampleTable
 from hookrun.analysis.features import Rows
 from hookrun.analysis.writing import caption, drawing
 from hookrun.common.conditions import Classes
 from hookrun.common.messages import RunLabels, log, printable, some
 from hookrun.errors import BadInput
-from hookrun.report.maps import WHOLE_MODEL, CannotDraw, Drawing, drawings, preview_rows
+from hookrun.report.maps import WHOLE_MODEL, CannotDraw, Drawing, drawings, preview_rows, token_column
 from hookrun.store import RunResults
 
 Pictures = Mapping[int, NDArray[Any]]  # by row: (channel, height, width), as the model saw it
@@ -36,6 +36,7 @@ class _Maps:
     rows: list[int | None]
     values: list[NDArray[Any] | None]
     on_picture: bool  # False where its positions are not known to be those of the first run's picture
+    spelling: str  # the column of `samples` that holds its tokens
 
     @property
     def is_signed(self) -> bool:
@@ -59,11 +60,11 @@ def export_figure(
     """`rows` are the first run's. The other runs' maps of those samples are found by id."""
     ids = runs[0].samples.id[rows].tolist()
     maps = _read_maps(_choose(runs, layers, tensor), runs, ids)
-    columns = {run: SampleColumns(run) for run in dict.fromkeys([runs[0], *(each.run for each in maps)])}
+    columns = {run: SampleTable(run) for run in dict.fromkeys([runs[0], *(each.run for each in maps)])}
     verdicts = {run: _Verdicts(each) for run, each in columns.items()}
     titles = [verdicts[runs[0]].title(row, name) for row, name in zip(rows.tolist(), ids, strict=True)]
     flat = [each for each in maps if all(values is None or values.ndim == 1 for values in each.values)]
-    if len(flat) == len(maps) and all("tokens" in each.run.samples for each in maps):
+    if len(flat) == len(maps) and all(each.spelling in each.run.samples for each in maps):
         _draw_texts(path, maps, titles)
         return
     pictures = _pictures(runs[0], rows.tolist(), read_pictures) if len(flat) < len(maps) else {}
@@ -105,7 +106,11 @@ def _read_maps(chosen: Sequence[Drawing], runs: Sequence[RunResults], ids: Seque
         apart = [word for word in label(each.run).split() if not word.startswith(("layers=", "attribution="))]
         parts = [each.method, *([] if each.layer == WHOLE_MODEL else [each.layer]), *apart]
         placed = each.on_picture and _sees_alike(each.run, runs[0])
-        maps.append(_Maps("\n".join(caption(part, 24) for part in parts), each.run, rows, values, placed))
+        maps.append(
+            _Maps(
+                "\n".join(caption(part, 24) for part in parts), each.run, rows, values, placed, token_column(each.array)
+            )
+        )
     if not maps:
         raise BadInput(reasons[0])
     for text in reasons:
@@ -138,7 +143,7 @@ def _pictures(run: RunResults, rows: Sequence[int], read_pictures: ReadPictures)
 class _Verdicts:
     """What a run says of each sample, in words."""
 
-    def __init__(self, columns: SampleColumns) -> None:
+    def __init__(self, columns: SampleTable) -> None:
         self._rights = columns.rights()
         self._columns = {
             name: columns[name] for name in ("label", "prediction", "predicted_token", "confidence") if name in columns
@@ -261,7 +266,7 @@ def _draw_texts(path: Path, maps: Sequence[_Maps], titles: Sequence[tuple[str, s
             values, row = each.values[place], each.rows[place]
             words.append((0, line + 1, each.title.replace("\n", ", "), "grey", None))
             line, column = line + 2, 0.0
-            tokens = [] if row is None else each.run.samples.tokens.row(row).tolist()
+            tokens = [] if row is None else each.run.samples[each.spelling].row(row).tolist()
             if values is None or len(values) != len(tokens):
                 words.append((0, line, "no map over these tokens", "grey", None))
                 continue

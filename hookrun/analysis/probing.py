@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.analysis.columns import SampleColumns
-from hookrun.analysis.features import Features, Rows, Source, Unusable, layer_features, opened
+from hookrun.analysis.columns import SampleTable
+from hookrun.analysis.features import Features, Rows, Source, Unusable, layer_features, opened, run_setting
 from hookrun.common.conditions import Classes, as_number
 from hookrun.common.messages import count, log, some
 from hookrun.errors import BadInput
@@ -60,7 +60,7 @@ def probe(
     Args:
         results: A results file's path, an open file, or one of its runs.
         label: The column of `samples` to predict.
-        group: A column whose equal values stay on one side of each split, as samples of equal content always do.
+        group: A column whose equal values stay on one side of each split, as equal samples and a text's windows do.
         task: `classes` (logistic regression, scored by accuracy) or `numbers` (ridge regression, scored by R²).
             By default, text and up to 20 distinct whole numbers are classes.
         layers: Patterns, to keep only the layers that match.
@@ -98,7 +98,7 @@ def probe(
 
 
 def _pose(run: RunResults, label: str, group: str | None, task: str) -> _Problem:
-    columns = SampleColumns(run)
+    columns = SampleTable(run)
     if label == "label" and label not in columns:
         raise BadInput(
             "The samples have no labels. Record a dataset that has some, or choose a column with --label: "
@@ -110,6 +110,8 @@ def _pose(run: RunResults, label: str, group: str | None, task: str) -> _Problem
     if len(np.unique(labels)) < 2:
         raise BadInput(f"A probe needs samples that differ in {label}, and these do not.")
     ties = [columns["digest"], *([] if group is None else [_group_names(columns, group, rows)])]
+    if run_setting(run, "dataset.window") and "document" in columns:  # its windows overlap, and share its label
+        ties.append(columns["document"])
     groups = _connected([np.asarray(tie)[rows] for tie in ties])
     problem = _Problem(rows, labels, groups, [])
     if problem.has_classes:
@@ -147,7 +149,7 @@ def _labels(column: Any, name: str, task: str) -> tuple[Rows, NDArray[Any]]:
     return rows, indices if has_classes else floats[rows]
 
 
-def _group_names(columns: SampleColumns, group: str, rows: Rows) -> NDArray[Any]:
+def _group_names(columns: SampleTable, group: str, rows: Rows) -> NDArray[Any]:
     column = columns.named(group, "--group")
     values = np.asarray(column.as_names() if isinstance(column, Classes) else column)
     for row in rows[(values[rows] != values[rows]) | (values[rows].astype(object) == "")][:1]:

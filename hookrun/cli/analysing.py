@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hookrun.analysis import comparing, figure, plots, probing
-from hookrun.analysis.columns import SampleColumns
+from hookrun.analysis.columns import SampleTable
 from hookrun.analysis.exporting import Choice, export_table
 from hookrun.analysis.volumes import export_volumes
 from hookrun.analysis.writing import FIGURES, TABLES, VOLUMES, check_free, suffix_of
@@ -75,10 +75,10 @@ def export(arguments: Namespace) -> int:
         elif suffix in VOLUMES:
             if runs[1:]:
                 raise BadInput(f"{results.path} has {len(runs)} runs. Choose one with --run N.")
-            rows = choice.some_rows(SampleColumns(runs[0]))
+            rows = choice.some_rows(SampleTable(runs[0]))
             written = export_volumes(runs[0], rows, output, arguments.overwrite, arguments.layers, arguments.tensor)
         else:
-            rows = choice.some_rows(SampleColumns(runs[0]))
+            rows = choice.some_rows(SampleTable(runs[0]))
             if choice.top and len(rows) > figure.MOST_SAMPLES:
                 raise BadInput(f"A figure holds at most {figure.MOST_SAMPLES} samples. Lower --top.")
             if not choice.top and len(rows) > figure.USUAL_SAMPLES:
@@ -150,7 +150,11 @@ def _comparison_lines(found: comparing.Comparison, is_with_itself: bool) -> Iter
     yield from wrap(f"{plots.MEASURES[found['method']]} on {found['samples']:,} samples, with 95% intervals")
     if len(columns) <= _MOST_COLUMNS:
         body = [(name, *map(_interval, values[row], errors[row])) for row, name in enumerate(rows)]
-        yield from table(("layer", *map(printable, columns)), body)
+        is_short = max(map(len, columns)) <= len(_interval(0, 0))
+        yield from table(("layer", *(map(printable, columns) if is_short else "ABCD"[: len(columns)])), body)
+        yield from (
+            () if is_short else (f"{mark}: {printable(name)}" for mark, name in zip("ABCD", columns, strict=False))
+        )
         return
     others = np.where(np.isnan(values) | (is_with_itself and np.eye(len(rows), len(columns)) > 0), -np.inf, values)
     nearest = [

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from store_helpers import ACTIVATION, chunk, pass_record, run_record, sample_key, write_file
 
 import hookrun
 from hookrun.analysis import probing
@@ -69,3 +70,14 @@ def test_what_cannot_be_probed_is_refused(stored, hookrun_cli, flags, said):
     stored("a.h5", {"x": NOISE}, kind=LABELS, site=["", *"a" * 119])
     outcome = hookrun_cli("probe", "a.h5", *flags.split())
     assert outcome.status == 2 and said in outcome.err
+
+
+def test_the_windows_of_a_text_stay_on_one_side(tmp_path):
+    documents = np.arange(180) // 3
+    columns = {
+        ACTIVATION: RANDOM.normal(size=(60, 100))[documents],
+        sample_key("label"): documents % 2,
+        sample_key("document"): documents,
+    }
+    record = pass_record(180, [run_record(provenance={"job": {"config": {"dataset.window": 8}}})])
+    assert hookrun.probe(write_file(tmp_path / "a.h5", record, [chunk(range(180), columns)]))[0]["score"] < 0.7
