@@ -114,6 +114,8 @@ class ForwardResult(NamedTuple):
 
 def forward(model: Layers, batch: Batch, taps: Sequence[Tap] = ()) -> ForwardResult:
     """Run the model on a batch with the taps on. They are all taken off again, however the pass ends."""
+    if batch.is_whole and len(batch) > 1:
+        raise ValueError("samples that a collate_fn made cannot share a batch")
     calls = Calls(model, taps)
     with ExitStack() as stack:
         calls.attach(stack)

@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
@@ -23,14 +24,17 @@ from hookrun.common.records import NO_LABEL
 from hookrun.common.schema import Config
 from hookrun.common.usercode import blame, load_function, source_digest
 from hookrun.data import arrays, columns
+from hookrun.data.collating import Whole, as_batch, as_item, first_of_batch, has_whole, unmarked
 from hookrun.data.labels import clean, given_classes, number_names, whole_number
 from hookrun.data.routing import is_numeric
 from hookrun.data.samples import Samples, check_keys, content_digest, content_size
 from hookrun.errors import BadInput, UnreadableSample, explain
+from hookrun.models.caveats import collect_caveats
 from hookrun.models.classes import declared_classes, find_classes
-from hookrun.models.loaded import LoadedModel
+from hookrun.models.loaded import LoadedModel, evaluating
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors.inputs import collate
 from hookrun.tensors.seeding import sample_seed, seeded
 
 _TRIES = 16  # unreadable items to look past for one that shows what the dataset holds
@@ -81,7 +85,10 @@ class Items(Samples):
         super().__init__(config, loaded, len(self._order), provenance, ids=ids, class_names=classes)
         self._item_bytes = 0
         self._stored_classes, self._outputs = classes, loaded.output_names
+        self._keeps_lists = False
         self._look_at_first_item()
+        if self._collate is not None:
+            self._settle_lists(loaded.module)
 
     def where(self, index: int) -> str:
         return f"{self._name}, item {self._order[index]}"
@@ -116,11 +123,20 @@ class Items(Samples):
             self._item_bytes = content_size(item)
             return
 
+    def _settle_lists(self, module: nn.Module) -> None:
+        """Where the `collate_fn` gives lists of tensors, they are stacked, unless the model runs only on the lists."""
+        with suppress(UnreadableSample), collect_caveats(quiet=True), seeded(self._seed):
+            stacked, self._keeps_lists = self._load(0), True
+            listed = self._load(0)
+            self._keeps_lists = listed.is_batch and (stacked.is_batch or not _runs(module, stacked))
+
     def _item(self, index: int) -> Any:
         try:
             item = self._dataset[self._order[index]]
             if self._collate is not None:
-                item = _first_of_batch(self._collate([item]))
+                item = first_of_batch(self._collate([item]), item, keeps_lists=self._keeps_lists)
+            else:
+                item = as_item(item)
             if isinstance(item, Image.Image):
                 item.load()
         except (BadInput, MemoryError):
@@ -128,7 +144,7 @@ class Items(Samples):
         except Exception as error:
             raise UnreadableSample(self._id(index), f"{self._name} raised {explain(error)}") from error
         # A dataset may hand out one buffer again and again.
-        return trees.map_tensors(lambda tensor: tensor.detach().clone(), item)
+        return trees.map_tensors(lambda tensor: tensor.detach().clone(), item, in_objects=has_whole(item))
 
     def _load(self, index: int) -> Sample:
         item = self._item(index)
@@ -137,7 +153,12 @@ class Items(Samples):
         except OSError as error:  # Pillow decodes a picture only now
             raise UnreadableSample(self._id(index), f"{error} ({self.where(index)})") from error
         sample = self._blank(index, digest)
-        return self._feeder.fill(sample, self._split(item, sample), self.where(index))
+        call = self._split(item, sample)
+        sample.extras = unmarked(sample.extras)
+        if not has_whole(call):
+            return self._feeder.fill(sample, call, self.where(index))
+        sample.is_batch, (sample.args, sample.kwargs) = True, as_batch(call)
+        return sample
 
     def _split(self, item: Any, sample: Sample) -> Arguments:
         """The part of `item` that goes to the model. The rest goes into `sample`."""
@@ -147,6 +168,12 @@ class Items(Samples):
             raise BadInput(
                 f"dataset.input_column and .label_column pick from dicts, which {self._name} does not yield."
             )
+        if isinstance(item, Whole):
+            labels = (getattr(item.value, name, None) for name in ("y", "label"))
+            if not self._keys.label_column and (found := [label for label in labels if label is not None]):
+                sample.extras["label"], sample.label = found[0], self._class_of(found[0], sample)
+            if named := self._feeder.router.attributes(item.value):
+                return Arguments((), {name: Whole(tensor) for name, tensor in named.items()})
         if not isinstance(item, tuple | list) or all(isinstance(part, int | float) for part in item):
             return Arguments((item,), {})
         rest: Sequence[Any]
@@ -189,6 +216,8 @@ class Items(Samples):
         return self._columns[keys]
 
     def _class_of(self, value: Any, sample: Sample) -> int | None:
+        if isinstance(value, Whole):
+            value = value.value[0] if isinstance(value.value, list | tuple) else value.value
         if not isinstance(value, str):
             label = whole_number(value)
         elif self._stored_classes:
@@ -201,6 +230,17 @@ class Items(Samples):
     def _extent(self) -> tuple[int, object]:
         # An item costs a call into the user's code, however small it is.
         return max(self._item_bytes, 2**15) * len(self), None
+
+
+def _runs(module: nn.Module, sample: Sample) -> bool:
+    weight = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(()))
+    batch = collate([sample]).map_inputs(lambda t: t.to(weight if t.is_floating_point() else weight.device))
+    try:
+        with evaluating(module):
+            module(*batch.args, **batch.kwargs)
+    except Exception:
+        return False
+    return True
 
 
 def _declared_classes(dataset: Any) -> list[str] | None:
@@ -255,20 +295,3 @@ def _visiting_order(source: Any, count: int) -> Sequence[int]:
         return sorted(map(int, sampler.indices)) if isinstance(sampler, SubsetRandomSampler) else range(count)
     visited = [int(position) for batch in source.batch_sampler or () for position in batch]
     return range(count) if visited == list(range(count)) else visited
-
-
-def _first_of_batch(batch: Any) -> Any:
-    """The one sample of a batch that the user's `collate_fn` made."""
-    if isinstance(batch, Tensor | np.ndarray):
-        if batch.shape[:1] != (1,):
-            raise BadInput(
-                f"collate_fn made the shape {tuple(batch.shape)} of one sample. The batch axis must be first."
-            )
-        return batch[0]
-    if isinstance(batch, Mapping):
-        return {key: _first_of_batch(value) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        if len(batch) == 1 and getattr(batch[0], "shape", ())[:1] != (1,):  # a list with an entry for each sample
-            return batch[0]
-        return tuple(map(_first_of_batch, batch))
-    return batch

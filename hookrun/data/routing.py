@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from hookrun.data import columns
+from hookrun.data.collating import Whole
 from hookrun.errors import BadInput
 from hookrun.models.caveats import warn
 from hookrun.tensors.batch import Arguments
@@ -64,6 +65,12 @@ class Router:
             )
         return Arguments(() if main is None else (inputs[main],), kwargs)
 
+    def attributes(self, value: object) -> dict[str, Tensor] | None:
+        """Those of an object that `forward` names, if it takes them one by one, as in `forward(x, edge_index)`."""
+        found = {name: getattr(value, name, None) for name in self._named}
+        tensors = {name: tensor for name, tensor in found.items() if isinstance(tensor, Tensor)}
+        return tensors if len(self._required) > 1 and tensors.keys() >= {*self._required} else None
+
     def from_sequence(self, item: Sequence[Any]) -> tuple[Arguments, Sequence[Any]]:
         """The call for a tuple, and what is left of it: first the label, if there is one."""
         required = sum(parameter.default is Parameter.empty for parameter in self._positional)
@@ -98,7 +105,7 @@ def is_numeric(value: Any) -> bool:
         return bool(value) and all(map(is_numeric, value))
     if isinstance(getattr(value, "dtype", None), np.dtype):
         return value.dtype.kind in "biufc"
-    return isinstance(value, Tensor | Image.Image | int | float)
+    return isinstance(value, Tensor | Image.Image | int | float | Whole)
 
 
 def _is_scalar(value: Any) -> bool:

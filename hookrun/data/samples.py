@@ -27,6 +27,7 @@ from hookrun.data.lazy import Mapped, made_unique
 from hookrun.errors import BadInput, UnreadableSample
 from hookrun.models.caveats import collect_caveats
 from hookrun.models.loaded import Holds, LoadedModel
+from hookrun.tensors import trees
 from hookrun.tensors.batch import Sample
 from hookrun.tensors.seeding import sample_seed, seeded
 
@@ -321,3 +322,6 @@ def _parts(value: Any) -> Iterator[bytes]:
             yield from _parts(item)
     elif isinstance(value, int | float | bytes):  # other objects' reprs may hold addresses
         yield repr(value).encode()
+    else:
+        for tensor in trees.tensors(value):
+            yield from _parts(tensor)

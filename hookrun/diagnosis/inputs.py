@@ -38,6 +38,8 @@ def find_inputs(dry: DryRuns, names: Mapping[str, str], reads_any_marker: bool =
 
     A name says where to look, and runs of the model decide. Lengths and bare masks count only if `reads_any_marker`.
     """
+    if dry.examples[0].is_batch:
+        return ()
     search = _Search(replace(dry, inputs=()), names)
     example = dry.examples[0]
     tensors = example.by_path

@@ -73,6 +73,7 @@ class BatchFunction:
         if self._source.layer == ROOT:
             first = next(tensor for tensor in batch.inputs if tensor.is_floating_point() or tensor.is_complex())
             points = torch.view_as_complex(points.contiguous()) if first.is_complex() else points
+            points = points.reshape(first.shape) if batch.is_whole else points
             given = batch.map_inputs(lambda tensor: points if tensor is first else tensor)
         else:
             taps.append(Replace({self._source: lambda _: points}, strategy.repairs))

@@ -107,6 +107,11 @@ class Batch:
     def mask(self) -> Tensor | None:
         return self.masks.get(MAIN)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether a `collate_fn` made it of one sample, so that its tensors need have no axis for the sample."""
+        return bool(self.samples) and self.samples[0].is_batch
+
     def __len__(self) -> int:
         return len(self.samples)
 
@@ -117,10 +122,10 @@ class Batch:
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """Of each input, without the sample's axis."""
-        return tuple(tuple(tensor.shape[1:]) for tensor in self.inputs)
+        return tuple(tuple(tensor.shape[0 if self.is_whole else 1 :]) for tensor in self.inputs)
 
     def map_inputs(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        args, kwargs = trees.map_tensors(change, (self.args, self.kwargs))
+        args, kwargs = trees.map_tensors(change, (self.args, self.kwargs), in_objects=self.is_whole)
         return replace(self, args=args, kwargs=kwargs)
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Batch":
@@ -131,6 +136,8 @@ class Batch:
 
     def select(self, rows: Tensor) -> "Batch":
         """These rows, which may repeat, padded as they are here."""
+        if self.is_whole:
+            return replace(self.map_inputs(Tensor.clone), samples=[self.samples[row] for row in rows.tolist()])
         samples, stored = [self.samples[row] for row in rows.tolist()], self.stored and self.stored.select(rows)
         return replace(replace(self, stored=None).map_tensors(lambda t: t[rows]), samples=samples, stored=stored)
 

@@ -136,6 +136,9 @@ def collate(samples: Sequence[Sample], inputs: Sequence[Input] = (), strips: boo
         return replace(collate([bare], inputs, False), stored=collate(samples, inputs, False), margins=margins)
     padding = first.padding or {}
     labels = [sample.label for sample in samples if sample.label is not None]
+    if first.is_batch:
+        whole = Batch(samples, first.args, first.kwargs, torch.tensor(labels) if len(labels) == len(samples) else None)
+        return whole.map_inputs(Tensor.clone)  # which copies the objects too, since a model may set their attributes
     masks = {each.name: [each.real(sample) for sample in samples] for each in inputs if not each.is_picture}
     if MAIN not in masks and first.mask is not None:
         masks[MAIN] = [sample.mask for sample in samples if sample.mask is not None]

@@ -81,7 +81,9 @@ class Readout:
             return logits.reshape(len(batch), -1)
         if logits.ndim == 3 and rows.axes.names == ("query", "class"):
             return logits[..., : -1 if self.no_object else None].amax(1)
-        if len(rows.axes.index(*GRID)) == logits.ndim - 1:
+        if batch.is_whole and leaf.ndim == 2:  # a graph's nodes count as a segmentation's pixels do
+            logits = logits.movedim(-1, 1)
+        elif len(rows.axes.index(*GRID)) == logits.ndim - 1:
             logits = logits[:, None]
         elif logits.ndim == 3 and rows.axes.index("token") != [2]:
             return widened(rows.last(1))
