@@ -1,16 +1,22 @@
-"""Devices and cores. The tests at the end need a GPU."""
+"""Devices and cores, without a GPU. test_gpu.py has the rest."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from references import assert_close, assert_close_by_norm, pictures, resnet, vit
 
+from hookrun.capturing.forward import forward
+from hookrun.capturing.layers import Layers
 from hookrun.config import runs_from_keys
 from hookrun.errors import BadInput
 from hookrun.runner import device, machine
 from hookrun.tensors.batch import Sample
 from hookrun.tensors.inputs import collate
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+NO_SIMULATION = "the simulated GPUs need Linux, a C compiler and the CUDA build of torch"
 
 
 @pytest.fixture
@@ -51,7 +57,7 @@ def test_a_batch_and_the_model_go_to_the_device_and_the_model_comes_back():
     assert found == [("meta", torch.float64), ("meta", torch.int64), ("meta", torch.int64), ("meta", torch.bool)]
     model = torch.nn.BatchNorm1d(2)
     weight = model.weight
-    with where.holding(model):
+    with where.holding(Layers(model), device.Way(where.device, moves=True)):
         assert (model.weight.device.type, model.running_var.dtype, model.training) == ("meta", torch.float64, False)
     assert model.weight is weight
     assert (weight.tolist(), model.running_var.tolist(), model.training) == ([1, 1], [1, 1], True)
@@ -67,6 +73,7 @@ def test_cuda_switches_are_set_and_put_back(tf32):
     before = switches()
     with device.exact_cuda(tf32):
         assert switches() == ({"tf32" if tf32 else "ieee"}, True, True)
+        assert torch.backends.cudnn.allow_tf32 == torch.backends.cuda.matmul.allow_tf32 == tf32
     assert switches() == before
 
 
@@ -88,28 +95,23 @@ def test_a_containers_cpu_limit(tmp_path, monkeypatch, files, cores):
     assert machine.usable_cores(tmp_path) == cores
 
 
-@needs_gpu
-@pytest.mark.parametrize(("build", "layers"), [(lambda: resnet((32, 32)), ["bn1", "layer2"]), (vit, ["blocks.*.attn"])])
-@pytest.mark.parametrize("keys", [{}, {"reduce": "mean"}, {"attribution": ["gradcam", "saliency"]}])
-def test_a_gpu_gives_what_the_cpu_gives(record, snapshot, build, layers, keys):
-    model, x = build(), pictures(70)
-    before = snapshot(model)
-    cpu, gpu, again = (record(model, x, layers=layers, device=d, batch_size=8, **keys) for d in ("cpu", "cuda", "cuda"))
-    assert snapshot(model) == before
-    for name, tensors in cpu.layers().items():
-        assert_close(gpu[name].activation, tensors.activation)
-        assert_close_by_norm(gpu[name].gradient, tensors.gradient)
-        assert (gpu[name].gradient[...] == again[name].gradient[...]).all()
+def test_fused_attention_alone_is_strict_in_its_backward_pass():
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            inner = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+            inner.grad_fn.register_hook(lambda *_: modes.append(torch.get_deterministic_debug_mode()))
+            x.register_hook(lambda _: modes.append(torch.get_deterministic_debug_mode()))
+            return inner.sum()
+
+    x, modes = torch.randn(2, 2, 4, 8, requires_grad=True), []
+    with device.exact_cuda(False):
+        forward(Layers(Net()), collate([Sample(row, str(row), (x[row],)) for row in range(2)])).output.backward()
+    assert modes == [2, 1]  # raise, and then only warn
 
 
-@needs_gpu
-@pytest.mark.parametrize("keys", [{"precision": "float16"}, {"precision": "bfloat16"}, {"dtype": "float16"}])
-def test_half_precision_on_a_gpu(record, keys):
-    exact, half = (record(vit(), pictures(), layers=["blocks.1"], device="cuda", target=0, **k) for k in ({}, keys))
-    assert_close_by_norm(half["blocks.1"].gradient, exact["blocks.1"].gradient, 0.05)
-
-
-@needs_gpu
-def test_an_lstm_has_gradients_in_eval_mode_on_a_gpu(record):
-    cpu, gpu = (record("lstm", layers=["@model"], hook="full_backward", device=device) for device in ("cpu", "cuda"))
-    assert_close_by_norm(gpu["@model"].input_gradient, cpu["@model"].input_gradient)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="they run in this process")
+@pytest.mark.skipif(not (torch.version.cuda and shutil.which("cc") and sys.platform == "linux"), reason=NO_SIMULATION)
+def test_the_gpu_tests_on_simulated_gpus():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulated_gpu", Path(__file__).with_name("test_gpu.py")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr

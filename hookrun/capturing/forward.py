@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial, wraps
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -118,6 +119,10 @@ def forward(model: Layers, batch: Batch, taps: Sequence[Tap] = ()) -> ForwardRes
         raise ValueError("samples that a collate_fn made cannot share a batch")
     calls = Calls(model, taps)
     with ExitStack() as stack:
+        for context in model.contexts:
+            stack.enter_context(context)
+        for wrapper in model.data_parallel:
+            _keep_on_one_device(wrapper, stack)
         calls.attach(stack)
         try:
             output = model.entry(*batch.args, **batch.kwargs)
@@ -125,6 +130,10 @@ def forward(model: Layers, batch: Batch, taps: Sequence[Tap] = ()) -> ForwardRes
                 tap.finished(output)
         except StopPass:
             output = None
+    if model.home is not None:
+        output = trees.map_tensors(model.at_home, output)
+    if torch.is_deterministic_algorithms_warn_only_enabled():
+        _make_attention_deterministic(trees.tensors(output))
     if len(batch) == 1:
         _guard_batch_norms(trees.tensors(output))
     return ForwardResult(output, tuple(calls.returned))
@@ -236,6 +245,24 @@ def graph_nodes(outputs: Iterable[Tensor]) -> set[Any]:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
     return seen
+
+
+def _keep_on_one_device(wrapper: nn.DataParallel[Any], stack: ExitStack) -> None:
+    """DataParallel would call copies of each layer, on parts of the batch and in no order."""
+    if wrapper.device_ids:
+        device = next(chain(wrapper.parameters(), wrapper.buffers()), torch.empty(0, device="cpu")).device
+        stack.enter_context(patched(wrapper, "device_ids", [] if device.index is None else [device.index]))
+        stack.enter_context(patched(wrapper, "src_device_obj", device))
+        if device.index is not None and wrapper.output_device != wrapper.device_ids[0]:
+            gather = partial(trees.map_tensors, lambda tensor: tensor.to(wrapper.output_device))
+            stack.enter_context(wrapper.register_forward_hook(lambda _, __, output: gather(output)))
+
+
+def _make_attention_deterministic(outputs: Iterable[Tensor]) -> None:
+    """Fused attention takes its deterministic backward pass only while torch is strict, which other layers fail."""
+    for node in filter(torch_private.is_fused_attention, graph_nodes(outputs)):
+        node.register_prehook(lambda _: torch.set_deterministic_debug_mode("error"))
+        node.register_hook(lambda *_: torch.set_deterministic_debug_mode("warn"))
 
 
 def _guard_batch_norms(outputs: Iterable[Tensor]) -> None:

@@ -2,11 +2,12 @@
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -22,6 +23,8 @@ class Layers:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.entry: Callable[..., Any] = model  # what a forward pass calls
+        self.contexts: tuple[AbstractContextManager[Any], ...] = ()  # that its placement needs around each pass
+        self.home: torch.device | None = None  # where tensors are gathered, if the model lies on several devices
         self.by_name: dict[str, nn.Module] = {
             # torch.compile's wrapper is no part of the names that the user knows; what it wraps takes its place.
             ".".join(part for part in name.split(".") if part != COMPILED_PART) or ROOT: module
@@ -31,6 +34,13 @@ class Layers:
 
     def __getitem__(self, name: str) -> nn.Module:
         return self.by_name[name]
+
+    @cached_property
+    def data_parallel(self) -> list[nn.DataParallel[Any]]:
+        return [module for module in self.model.modules() if isinstance(module, nn.DataParallel)]
+
+    def at_home(self, tensor: Tensor) -> Tensor:
+        return tensor if self.home is None else tensor.to(self.home)
 
     def name_of(self, module: object) -> str | None:
         return self._first_names.get(id(module))

@@ -215,6 +215,40 @@ def _is_same(tensor: Tensor, values: Tensor) -> bool:
     return torch.equal(tensor, values) or bool(((tensor == values) | (tensor.isnan() & values.isnan())).all())
 
 
+class _Backup:
+    """A parameter's values, kept on the CPU. On a GPU, where memory is scarce, only checksums of them stay."""
+
+    def __init__(self, name: str, watched: Tensor, is_whole: bool) -> None:
+        self._name, self._watched, self._is_whole = name, watched, is_whole
+        self._save()
+
+    def _save(self) -> None:
+        self._values = self._watched.to("cpu", copy=True)
+        self._checksums = None if self._watched.is_cpu else _checksums(self._watched).clone()
+
+    def differs(self) -> bool:
+        if self._checksums is None:
+            return not _is_same(self._watched, self._values)
+        return not torch.equal(_checksums(self._watched), self._checksums)
+
+    def put_back(self) -> None:
+        if self._is_whole:
+            self._watched.copy_(self._values)
+        else:
+            self._save()
+            log.warning("The model's forward writes to %s, which is too large to copy, and stays changed.", self._name)
+
+
+def _checksums(tensor: Tensor) -> Tensor:
+    """Its first row, and the sums of its bits along each row and each column. A small tensor is its own."""
+    integers = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+    bits = tensor.contiguous().view(-1).view(integers)
+    if tensor.ndim < 2 or tensor.numel() < 1 << 14:
+        return bits
+    bits = bits.view(len(tensor), -1)
+    return torch.cat([bits[0], *(bits.sum(axis, dtype=integers) for axis in (0, 1))])
+
+
 @contextmanager
 def undoing_writes(model: nn.Module) -> Iterator[Callable[[], bool]]:
     """Takes back what `forward` writes into parameters, as a codebook's running mean or a first-batch scale does.
@@ -227,16 +261,12 @@ def undoing_writes(model: nn.Module) -> Iterator[Callable[[], bool]]:
     for name, data in sorted(named, key=lambda entry: entry[1].nbytes):
         room -= data.nbytes
         watched = data if room >= 0 else data[tuple(slice(None, None, size // 64 + 1) for size in data.shape)]
-        kept.append((name, watched, watched.clone(), room >= 0))
+        kept.append(_Backup(name, watched, room >= 0))
 
     def undo() -> bool:
-        changed = [entry for entry in kept if not _is_same(entry[1], entry[2])]
-        for name, watched, values, is_whole in changed:
-            if is_whole:
-                watched.copy_(values)
-            else:
-                values.copy_(watched)
-                log.warning("The model's forward writes to %s, which is too large to copy, and stays changed.", name)
+        changed = [backup for backup in kept if backup.differs()]
+        for backup in changed:
+            backup.put_back()
         return bool(changed)
 
     try:

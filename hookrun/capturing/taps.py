@@ -109,11 +109,13 @@ class Recorder(Tap):
         places = [probe.zero if probe.edge is None else probe.edge for probe in probes.values()]
         found = torch.autograd.grad(total, places, allow_unused=True, retain_graph=keep_graph)
         pairs = zip(probes.items(), found, strict=True)
-        return {key: probe.to_value(gradient) for (key, probe), gradient in pairs if gradient is not None}
+        return {
+            key: probe.to_value(self._at_home(gradient)) for (key, probe), gradient in pairs if gradient is not None
+        }
 
     @contextmanager
     def attached(self, calls: Calls) -> Iterator[None]:
-        self._calls = calls
+        self._calls, self._at_home = calls, calls.model.at_home
         with ExitStack() as stack:
             for module in calls.model.model.modules() if self._repairs.once_nested else ():
                 if isinstance(module, nn.TransformerEncoder):
@@ -206,7 +208,8 @@ class Recorder(Tap):
     def _copy(self, key: Key, leaf: Any) -> Unwrapped:
         plain = unwrap(leaf, self._encoder_mask if key in self._repairs.once_nested else None)
         if key.kind in self._wanted[key.layer]:
-            self.values[key] = plain.copy()
+            value = plain.copy()
+            self.values[key] = value._replace(tensor=self._at_home(value.tensor))
         return plain
 
     def _probe(self, key: Key, plain: Unwrapped, edge: Any = None) -> Tensor:
@@ -229,7 +232,7 @@ class Recorder(Tap):
             self._maps.setdefault(call, []).append(found)
 
     def _keep_map(self, key: Key, found: AttentionMap) -> None:
-        self.values[key] = Value(found.probabilities)
+        self.values[key] = Value(self._at_home(found.probabilities))
         self._inspect_map(key, found)
         if found.zero is not None and "attention_gradient" in self._wanted[key.layer]:
             self.probes[gradient_key(key)] = Probe(found.zero, Value)
@@ -242,6 +245,11 @@ class Replace(Tap):
         self.at = {key.layer for key in changes}
         self._changes, self._aliased = changes, repairs.aliased
         self._given: dict[Call, dict[int, int]] = {}  # the version of each input, by id
+
+    @contextmanager
+    def attached(self, calls: Calls) -> Iterator[None]:
+        self._at_home = calls.model.at_home
+        yield
 
     def enter(self, call: Call, given: Arguments) -> Arguments:
         given = call.map_inputs(lambda key, leaf: self._replaced(key, leaf, in_place=False), given)
@@ -262,7 +270,7 @@ class Replace(Tap):
         if key not in self._changes:
             return leaf
         plain = unwrap(leaf)
-        changed = self._changes[key](plain.data)
+        changed = self._changes[key](self._at_home(plain.data)).to(plain.data.device)
         return plain.rebuild(plain.data.copy_(changed) if in_place else changed)
 
 

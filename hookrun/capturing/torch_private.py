@@ -156,6 +156,10 @@ def is_overwritten_saved_tensor(error: BaseException) -> bool:
     return "modified by an inplace operation" in str(error)
 
 
+def is_fused_attention(node: Any) -> bool:
+    return bool(node.name().startswith("ScaledDotProduct"))
+
+
 def leaf_of(node: Any) -> Tensor | None:
     """The leaf whose gradient a node of the autograd graph collects, if it is such a node."""
     return getattr(node, "variable", None)

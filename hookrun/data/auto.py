@@ -8,7 +8,7 @@ from hookrun.common.schema import Config
 from hookrun.common.usercode import load_builder
 from hookrun.data import arrays, arrow, custom, examples, folder, manifest, pictures, synthetic, text
 from hookrun.data.labels import check_labels, match_labels
-from hookrun.data.samples import Samples, dataset_path
+from hookrun.data.samples import Samples, dataset_path, on_the_cpu
 from hookrun.data.selection import select, selects
 from hookrun.errors import BadInput
 from hookrun.models.caveats import collect_caveats, warn
@@ -61,7 +61,7 @@ def open_samples(config: Config, loaded: LoadedModel, supplied: Any = None) -> S
     """The configured samples, or those `supplied` from Python: arrays, a Dataset or a DataLoader."""
     chooses = selects(config.dataset)
     whole = replace(config, dataset=replace(config.dataset, limit=None)) if chooses else config
-    with collect_caveats() as caveats:
+    with on_the_cpu(), collect_caveats() as caveats:
         if supplied is not None:
             samples = custom.open_supplied(whole, loaded, supplied)
         else:

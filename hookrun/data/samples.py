@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -106,7 +106,7 @@ class Samples(ABC):
         if not 0 <= index < self._count:
             raise IndexError(index)
         seeding = seeded(sample_seed(self._seed, index)) if self.runs_user_code else nullcontext()
-        with seeding, collect_caveats(quiet=True) as caveats:
+        with seeding, on_the_cpu(), collect_caveats(quiet=True) as caveats:
             sample = self._with_columns(self._load(index))
         sample.caveats.extend(caveat for caveat in caveats if caveat not in self.caveats)
         for caveat in sample.caveats:
@@ -237,6 +237,11 @@ class Samples(ABC):
 
     def _blank(self, index: int, digest: str) -> Sample:
         return Sample(index, self._id(index), label=self._label(index), digest=digest)
+
+
+def on_the_cpu() -> AbstractContextManager[object]:
+    """Samples are made on the CPU, whatever the caller's default device."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def check_keys(dataset: DatasetConfig, what: str, *reads: str) -> None:

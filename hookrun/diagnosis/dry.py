@@ -111,6 +111,7 @@ def difference(ours: Tensor, theirs: Tensor) -> float:
     """The norm of the difference, relative to the larger norm. Infinite if the shapes differ."""
     if ours.shape != theirs.shape:
         return math.inf
+    theirs = theirs.to(ours.device)
     if ours.dtype == theirs.dtype and torch.equal(ours, theirs):
         return 0.0
     if ours.dtype == theirs.dtype == torch.float32:

@@ -74,7 +74,7 @@ class _Review:
 
     def __init__(self, shares: Sequence[Share], tasks: Sequence["_Task"], work: Work, logs: Path | None) -> None:
         self._shares, self._tasks, self._work, self._logs = shares, tasks, work, logs
-        self._fewest_left = [len(share.indices) for share in shares]
+        self._left = [len(share.indices) for share in shares]
         self._idle = [0] * len(shares)
 
     def __call__(self, ended: Mapping[int, Ending]) -> list[int]:
@@ -85,8 +85,8 @@ class _Review:
             left = len(in_shard(flags(planned.name), shard, planned.runs[0].config.shards))
             if not left or task.failure_file.exists():
                 continue
-            self._idle[number] = 0 if left < self._fewest_left[number] else self._idle[number] + 1
-            self._fewest_left[number] = min(left, self._fewest_left[number])
+            self._idle[number] = 0 if left < self._left[number] else self._idle[number] + 1
+            self._left[number] = left
             if ending.is_final or self._idle[number] == _IDLE_TRIES:
                 logs = f" Its logs are in {self._logs}." if self._logs and any(self._logs.rglob("*.*")) else ""
                 task.report(RunFailed(f"With {count(left, 'sample')} to go, shard {shard} {ending.how}.{logs}"))

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -79,6 +80,9 @@ def record_share(share: Share, work: Work, command: str, progress: Callable[[int
         raise
     finally:
         planned.setup.release()
+        if size := planned.setup.batch_that_fits:
+            runs = [replace(run, provenance=run.provenance | {"batch_size": size}) for run in record.runs]
+            folder.save_record(replace(record, runs=runs))
 
 
 def _write(

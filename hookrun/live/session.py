@@ -75,6 +75,8 @@ def capture(
         raise BadInput("hook=weight_gradient runs each sample alone, which hookrun.capture cannot. Use hookrun.run.")
     trace = Trace(everything.select(config.layers), config.tensors)
     check_call_slot()
+    if any(len(wrapper.device_ids) > 1 for wrapper in everything.data_parallel):
+        log.warning("Within hookrun.capture, nn.DataParallel runs the whole batch on its first GPU.")
     session = _Session(everything, trace, config.modes, sample_axis)
     try:
         session.listen()

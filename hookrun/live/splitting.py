@@ -18,6 +18,7 @@ from hookrun.capturing.repairs import Repairs
 from hookrun.diagnosis import DryRuns
 from hookrun.diagnosis.dry import EXAMPLES, ModelRaised, fill_examples
 from hookrun.diagnosis.inputs import find_inputs
+from hookrun.runner.device import TF32_ROUNDING, uses_tf32
 from hookrun.tensors import trees
 from hookrun.tensors.batch import MAIN, Arguments, Batch, Sample, named_masks
 
@@ -59,7 +60,14 @@ def dry_runs(layers: Layers, given: Arguments, sample_axis: int) -> Iterator[Dry
     half = torch.is_autocast_enabled(device.type) or any(
         p.is_floating_point() and p.dtype.itemsize < 4 for p in layers.model.parameters()
     )
-    dry = DryRuns(layers, [], lambda stacked: stacked, device, rounding=1e-2 if half else 1e-4, strips=False)
+    dry = DryRuns(
+        layers,
+        [],
+        lambda stacked: stacked,
+        device,
+        rounding=1e-2 if half else TF32_ROUNDING if uses_tf32(layers.model, device) else 1e-4,
+        strips=False,
+    )
 
     def use(cuts: dict[str, _Cut]) -> None:
         dry.examples, dry.place = _examples(batch, cuts), partial(_refill, given, cuts)

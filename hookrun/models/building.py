@@ -10,7 +10,7 @@ from hookrun.common.usercode import blame
 from hookrun.errors import BadInput
 from hookrun.models.checkpoints import load_checkpoint
 from hookrun.models.downloads import Unavailable
-from hookrun.tensors.seeding import seeded
+from hookrun.tensors.seeding import any_accelerator, seeded
 
 Fetched = TypeVar("Fetched")
 
@@ -35,7 +35,7 @@ def check_keys(model: ModelConfig, source: str, *, reads: tuple[str, ...] = ()) 
 def construct(config: Config, name: str, constructor: Callable[[], object]) -> tuple[nn.Module, list[str] | None]:
     """Call `constructor` under the seed and load `model.checkpoint`. Gives the module and the file's class names."""
     arguments = f" with model.kwargs={config.model.kwargs}" if config.model.kwargs else ""
-    with blame(f"Building {name}{arguments}"), seeded(config.seed):
+    with blame(f"Building {name}{arguments}"), seeded(config.seed, any_accelerator()):
         module = constructor()
     if not isinstance(module, nn.Module):
         raise BadInput(f"{name} returned {type(module).__name__}. It must return the model, a torch.nn.Module.")

@@ -203,6 +203,17 @@ class Engine:
             ]
         return [replace(each, drew=drew, path=frozenset(trace[0].steps) if trace else None) for each in results]
 
+    def after_running_out(self, tried: int) -> Strategy:
+        """The strategy for batches of half the size at which memory ran out. Raises if they cannot be smaller."""
+        if tried // 2 < len(self.first_samples):
+            raise RunFailed(
+                f"Out of memory on {self.placement.device}, at a batch of {tried}. "
+                "Ask for fewer layers, or use hook=forward, precision=bfloat16 or a smaller preprocess.size."
+            ) from None
+        log.warning("Out of memory with %d samples a batch; going on with %d.", tried, tried // 2)
+        self.setup.batch_that_fits = tried // 2
+        return replace(self.strategy, batch_limit=tried // 2)
+
     def halve_batches(self, above: int) -> bool:
         """After memory ran out. False if the batches were no larger than `above` anyway."""
         tried = min(self.strategy.batch_size, self.strategy.batch_limit)
@@ -281,13 +292,7 @@ class Engine:
         if isinstance(error, HookrunError):
             raise error
         if is_out_of_memory(error):
-            if len(samples) // 2 < smallest:
-                raise RunFailed(
-                    f"Out of memory on {self.placement.device}, at a batch of {len(samples)}. "
-                    "Ask for fewer layers, or use hook=forward, precision=bfloat16 or a smaller preprocess.size."
-                ) from None
-            log.warning("Out of memory with %d samples a batch; going on with %d.", len(samples), len(samples) // 2)
-            return replace(strategy, batch_limit=len(samples) // 2)
+            return self.after_running_out(len(samples))
         if isinstance(error, _Aliased):
             return replace(
                 strategy, repairs=replace(strategy.repairs, aliased=strategy.repairs.aliased | error.args[0])

@@ -77,6 +77,8 @@ def planned_rewrites(engine: Engine, options: RewriteOptions) -> Rewrites:
 
 def may_rewrite(setup: Setup, diagnosis: Diagnosis) -> bool:
     config, repairs = setup.config, diagnosis.repairs
+    if setup.placement.is_narrow:
+        return False
     if config.modes.fast_path != "auto" or config.precision == "float64" or not config.modes.eval:
         return False
     if diagnosis.batching.random or diagnosis.batching.keeps_state or repairs.keep_graph or repairs.force_grad:

@@ -242,7 +242,7 @@ class Maps(Output):
 
         model, derived = engine.layers.model, engine.setup.derived
         if fresh_weights not in derived:
-            derived[fresh_weights] = fresh_weights(model, engine.seed, engine.placement.device)
+            derived[fresh_weights] = fresh_weights(model, engine.seed, engine.placement.dtype)
         # Rewrites hold copies of the real weights.
         untrained = Engine(engine.setup, engine.wanted, engine.diagnosis, replace(engine.strategy, rewrites=None))
         with with_weights(model, derived[fresh_weights]), untrained:

@@ -91,18 +91,22 @@ def token_embedding(model: nn.Module) -> nn.Module | None:
     return declared or next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
 
 
-def fresh_weights(model: nn.Module, seed: int, device: torch.device) -> dict[str, Tensor]:
-    """The model's parameters and buffers as its layers initialise them; a loose parameter is drawn from N(0, 0.02²)."""
-    with preserved(model), seeded(seed + 1, device), torch.no_grad():
+def fresh_weights(model: nn.Module, seed: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The model's parameters and buffers as its layers initialise them; a loose parameter is drawn from N(0, 0.02²).
+
+    They are drawn on the CPU, so that every device gets the same.
+    """
+    devices = {name: tensor.device for name, tensor in _state(model).items()}
+    with preserved(model), seeded(seed + 1), torch.no_grad(), torch.device("cpu"):
         for parameter in model.parameters():
-            parameter.data = parameter.data.clone()
+            parameter.data = parameter.data.to("cpu", dtype if parameter.is_floating_point() else None, copy=True)
         for module in model.modules():
             if callable(reset := getattr(module, "reset_parameters", None)) and not list(module.children()):
                 reset()
             else:
                 for parameter in module.parameters(recurse=False):
                     parameter.normal_(0, 0.02) if parameter.ndim > 1 else None
-        return {name: tensor.detach().clone() for name, tensor in _state(model).items()}
+        return {name: tensor.detach().to(devices[name], copy=True) for name, tensor in _state(model).items()}
 
 
 @contextmanager

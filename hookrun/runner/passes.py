@@ -11,8 +11,10 @@ import torch
 from hookrun.common.causes import CAUSES, Finding
 from hookrun.common.records import EVERY_ROW, Caution, Chunk, Column, Key
 from hookrun.data import load_samples
+from hookrun.errors import HookrunError
 from hookrun.runner import fast
 from hookrun.runner.audit import Audit
+from hookrun.runner.device import is_out_of_memory
 from hookrun.runner.engine import BatchResult, Engine
 from hookrun.runner.outputs import Computed
 from hookrun.runner.packing import pack
@@ -50,21 +52,38 @@ def chunks(
 
 def _compute(planned: Pass, audit: Audit, engine: Engine, group: list[Sample] | Chunk) -> Iterator[Fetch]:
     if isinstance(group, Chunk):
-        yield lambda: group
+        empty = group
+        yield lambda: empty
         return
-    for results in engine.record(group):
-        batch = results[0].batch
-        chunk = Chunk([sample.index for sample in batch.samples], {}, audited=audit.check(engine, results))
-        if caveats := [caveat for sample in batch.samples for caveat in sample.caveats]:
-            chunk.findings[EVERY_ROW] = caveats
-        columns: dict[Key, Computed | Column] = {}
-        for output in planned.outputs:
-            result = results[output.variant or 0]
-            for key, column in output.compute(result, engine).items():
-                columns[stored := tagged(key, output, planned.diagnosis)] = column
-                if found := _findings(key, result, results[0]):
-                    chunk.findings.setdefault(stored, []).extend(found)
-        yield pack(chunk, columns, engine.placement, batch, planned.setup.config.layout)
+    while group:
+        results = next(engine.record(group))
+        count = len(results[0].batch)
+        try:
+            fetch = _chunk(planned, audit, engine, results)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, HookrunError) or not is_out_of_memory(error):
+                raise
+            engine.strategy = engine.after_running_out(count)
+            continue
+        finally:
+            del results
+        yield fetch
+        group = group[count:]
+
+
+def _chunk(planned: Pass, audit: Audit, engine: Engine, results: list[BatchResult]) -> Fetch:
+    batch = results[0].batch
+    chunk = Chunk([sample.index for sample in batch.samples], {}, audited=audit.check(engine, results))
+    if caveats := [caveat for sample in batch.samples for caveat in sample.caveats]:
+        chunk.findings[EVERY_ROW] = caveats
+    columns: dict[Key, Computed | Column] = {}
+    for output in planned.outputs:
+        result = results[output.variant or 0]
+        for key, column in output.compute(result, engine).items():
+            columns[stored := tagged(key, output, planned.diagnosis)] = column
+            if found := _findings(key, result, results[0]):
+                chunk.findings.setdefault(stored, []).extend(found)
+    return pack(chunk, columns, engine.placement, batch, planned.setup.config.layout)
 
 
 def _findings(key: Key, result: BatchResult, first: BatchResult) -> list[Finding]:

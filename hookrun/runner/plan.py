@@ -136,6 +136,7 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
     grouping = Grouping(1) if one_by_one else fast.grouping(setup, diagnosis, batch_size, example_bytes, wanted)
     shared |= {"batch_tokens": grouping.tokens} if grouping.tokens else {}
     shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": replicas}
+    shared |= {"device": setup.placement.describe()}
     records = [_run_record(*each, setup, diagnosis, shared) for each in zip(runs, requests, asked, strict=True)]
     known = {
         tagged(key, output, diagnosis): [*found, *rehearsed[output].get(key, ())]

@@ -41,7 +41,7 @@ def sketch(result: BatchResult) -> list[float]:
     for tensor, weight in parts:
         flat = tensor.flatten().cpu().double().nan_to_num(0, 0, 0)
         norm = flat.norm() + 1e-3
-        direction = torch.arange(len(flat), dtype=flat.dtype).square().cos()
+        direction = torch.arange(len(flat), dtype=flat.dtype, device="cpu").square().cos()
         numbers += [weight * float(norm.log()), weight * float(flat @ direction / norm)]
     return numbers
 
@@ -52,7 +52,6 @@ def provenance(setup: Setup) -> dict[str, Any]:
     return {
         "versions": versions(),
         "platform": f"{platform.system()} {platform.machine()}",
-        "device": setup.placement.describe(),
         "threads": torch.get_num_threads(),
         "precision": config.precision,
         "seed": config.seed,

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 from hookrun.capturing.layers import Layers
+from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.restore import patched
 from hookrun.capturing.taps import Wanted
+from hookrun.common.messages import format_bytes, log
 from hookrun.common.schema import Config, names_function
 from hookrun.common.usercode import load_function
 from hookrun.data import Samples, load_samples, open_samples
@@ -24,13 +26,14 @@ from hookrun.errors import BadInput, HookrunError, RunFailed, UnreadableSample, 
 from hookrun.models import build_model
 from hookrun.models.loaded import LoadedModel, comes_from
 from hookrun.runner import machine
-from hookrun.runner.device import Placement, is_out_of_memory
+from hookrun.runner.device import CPU, Placement, Way, is_about_devices, is_out_of_memory
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
 from hookrun.tensors.inputs import Input
 from hookrun.tensors.targets import BadLabel, Target
 
 _READABLE_TO_TRY, _SEARCH = 6, 1000
+_MAKE_ROOM = "Stop what else uses that memory, or choose another device=."
 _MISMATCH = re.compile("shape|size|dim|channel|dtype|type|expected|argument|index out of range|match", re.IGNORECASE)
 
 
@@ -57,11 +60,18 @@ class Setup:
         self.samples = open_samples(config, self.model, supplied.dataset)
         self.lengths = self.samples.lengths  # a text that cannot be used is refused before any work is done
         self._first_samples = _load_examples(self.samples)
+        self.batch_that_fits: int | None = None  # once memory has run out
         self._inputs: Sequence[Input] | None = None
 
     @cached_property
     def model(self) -> LoadedModel:
-        model = build_model(self.config, self.supplied.model)
+        try:
+            with self.placement.building():
+                model = build_model(self.config, self.supplied.model)
+        except (BadInput, MemoryError) as error:
+            if is_out_of_memory(error.__cause__ or error):
+                raise RunFailed(f"Out of memory while building the model. {_MAKE_ROOM}") from None
+            raise
         if "weights_digest" in vars(self) and _digest(model.module) != self.weights_digest:
             raise RunFailed("The model's weights changed after the run was planned. Start the command again.")
         return model
@@ -97,6 +107,7 @@ class Setup:
         """Free the model. The device is chosen anew, since this process may since have been given another."""
         for name in ("model", "layers", "dry", "derived"):
             vars(self).pop(name, None)
+        self.placement.free()
         self.placement = Placement(self.config)
 
     def target(self, config: Config) -> Target:
@@ -108,7 +119,7 @@ class Setup:
     def working(self) -> Iterator[None]:
         """The model is on its device within the block, and as it was after it."""
         try:
-            with self.placement.holding(self.layers.model), self.dry.keeping_parameters(), self._without_cache():
+            with self._placed(), self._without_cache():
                 dry = self.dry
                 if self._inputs is None:
                     self._inputs = find_inputs(dry, argument_names(self.layers.model, dry.examples[0]))
@@ -120,6 +131,55 @@ class Setup:
         except BadLabel as error:
             error.where = self.samples.where(error.index)
             raise
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, HookrunError) or not is_out_of_memory(error):
+                raise
+            size = format_bytes(self.model_bytes)
+            raise RunFailed(f"Out of memory on {self.placement.device}, with a model of {size}. {_MAKE_ROOM}") from None
+
+    def _placed(self) -> ExitStack:
+        """Holds the model in the first way in which it runs. If there is none, the dry runs will say what is wrong."""
+        ways = self.placement.ways(self.layers.model)
+        faults: list[str] = []
+        for way in ways if len(ways) > 1 else ():
+            with self._held(way) as stack:
+                fault = self._fault()
+                if fault is None and faults and way.moves and way.device == CPU:
+                    self._fall_back_to_cpu(ways[0].device, faults[-1])
+                if fault is None:
+                    return stack.pop_all()
+                if is_out_of_memory(fault) or not (way.narrow or is_about_devices(fault)):
+                    if way.device != CPU:
+                        return stack.pop_all()
+                    break
+                faults.append(explain(fault))
+                del fault  # whose traceback holds the copy on the device
+        return self._held(ways[ways[0].narrow])
+
+    def _held(self, way: Way) -> ExitStack:
+        with ExitStack() as stack:
+            stack.enter_context(self.placement.holding(self.layers, way))
+            self.dry.device, self.dry.rounding = way.device, self.placement.rounding
+            stack.enter_context(self.dry.keeping_parameters())
+            return stack.pop_all()
+
+    def _fault(self) -> BaseException | None:
+        """What the model raises, if it runs neither on one example nor, with a graph, on two."""
+        faults = []
+        for count in (1, 2):
+            try:
+                self.dry.run(self.examples[:count], Repairs(), graph=count > 1)
+                return None
+            except ModelRaised as raised:
+                faults.append(raised.__cause__ or raised)
+        return next(filter(is_about_devices, faults), faults[0])
+
+    def _fall_back_to_cpu(self, device: torch.device, fault: str) -> None:
+        problem = f"The model works on the CPU, but on {device} it raised {fault}."
+        cure = "make each tensor that it keeps a buffer, and each that it creates on its input's device"
+        if self.config.device != "auto":
+            raise BadInput(f"{problem} Use device=cpu, or {cure}.")
+        log.warning("%s It runs on the CPU. For the GPU, %s.", problem, cure)
 
     @contextmanager
     def _without_cache(self) -> Iterator[None]:
@@ -142,7 +202,7 @@ class Setup:
 def _digest(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, value in model.state_dict().items():
-        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta:
             value = value.dequantize() if value.is_quantized else value.to_dense()
             digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
             digest.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
@@ -172,7 +232,7 @@ def _model_failure(error: BaseException, example: Sample, where: str) -> Hookrun
     """What to tell the user when the model does not run on the first sample."""
     if is_out_of_memory(error):
         return RunFailed("Out of memory in the dry runs. Ask for fewer layers, or use a smaller preprocess.size.")
-    if not isinstance(error, TypeError | IndexError) and not _MISMATCH.search(str(error)):
+    if is_about_devices(error) or not (isinstance(error, TypeError | IndexError) or _MISMATCH.search(str(error))):
         return RunFailed(f"On {where} the model raised {explain(error)}.")
     given = Arguments(example.args, example.kwargs).flat()
     shapes = ", ".join(

@@ -99,6 +99,7 @@ class WeightGradients(Output):
                 for (key, parameter), gradient in zip(parameters.items(), gradients, strict=True):
                     reached |= set() if gradient is None else {key}
                     dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                    dense = engine.layers.at_home(dense.to(engine.placement.dtype))
                     one = SampleTensor.plain(dense[None], *[""] * dense.ndim)
                     rows[key].append(reduced(one, how, result.batch.samples[place : place + 1], engine).tensor[0])
         return {key: Computed(stacked(rows[key], how), self.form.dtype) for key in rows if key in reached}
@@ -127,7 +128,7 @@ class WeightGradients(Output):
         for part in [slice(None)] if stays_whole else [slice(place, place + 1) for place in range(len(samples))]:
             batch = engine.batch(samples[part], strips=not stays_whole or result.batch.stored is not None)
             predicted = None if result.predicted is None else result.predicted[part]
-            with _trainable(parameters), engine.running(batch, graph=True):
+            with _trainable(parameters, engine.placement.dtype), engine.running(batch, graph=True):
                 output = forward(engine.layers, batch, engine.taps(batch, strategy)).output
                 targets = readout.values(output, batch, predicted).unbind()
                 for place, target in enumerate(targets, 1):
@@ -142,10 +143,13 @@ def _parameters(module: nn.Module, layer: str) -> dict[Key, nn.Parameter]:
 
 
 @contextmanager
-def _trainable(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    frozen = [parameter.requires_grad_(True) for parameter in parameters if not parameter.requires_grad]
+def _trainable(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> Iterator[None]:
+    """And in `dtype`: a weight that is kept in 16 bits would get its gradient in 16 bits too."""
+    before = [(parameter, parameter.data, parameter.requires_grad) for parameter in parameters]
     try:
+        for parameter, data, _ in before:
+            parameter.requires_grad_(True).data = data.to(dtype)
         yield
     finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
+        for parameter, data, requires_grad in before:
+            parameter.requires_grad_(requires_grad).data = data

@@ -113,7 +113,7 @@ class SampleTensor:
             elif self.sizes is not None and size < width:  # a nested tensor is only as long as its longest row
                 tensor = pad_along(tensor, axis + 1, 0, width - size)
             if mask.shape[1] == tensor.shape[axis + 1]:
-                found[axis + 1] = mask
+                found[axis + 1] = mask.to(tensor.device)
         return replace(self, tensor=tensor, masks=found)
 
     def without_padding(self) -> "SampleTensor":

@@ -17,7 +17,7 @@ def sample_seed(seed: int, index: int) -> int:
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed Python's, NumPy's and torch's generators, also the device's, and put them back after the block."""
+    """Seed Python's, NumPy's and torch's generators, and those of the device's kind, and put them back afterwards."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -25,16 +25,32 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        if device is not None and device.type in ("cuda", "mps"):
-            backend = getattr(torch, device.type)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        for each in _accelerators(device):
+            backend = getattr(torch, each.type)
+            stack.callback(backend.set_rng_state, backend.get_rng_state(each), each)
+            backend.set_rng_state(torch.Generator(each).manual_seed(seed).get_state(), each)
         yield
 
 
 def generator_states(device: torch.device) -> tuple[object, ...]:
     """Something that changes whenever a number is drawn from a global generator: Python's, NumPy's or a device's."""
-    states = [torch.get_rng_state()]
-    if device.type in ("cuda", "mps"):
-        states.append(getattr(torch, device.type).get_rng_state(device))
+    states = [torch.get_rng_state(), *(getattr(torch, d.type).get_rng_state(d) for d in _accelerators(device))]
     return random.getstate(), pickle.dumps(np.random.get_state()), *(state.numpy().tobytes() for state in states)
+
+
+def _accelerators(device: torch.device | None) -> list[torch.device]:
+    """A model that is on one GPU may have layers on the others."""
+    if device is not None and device.type == "cuda":
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [device] if device is not None and device.type == "mps" else []
+
+
+def any_accelerator() -> torch.device | None:
+    """For seeding code that chooses its own device."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is not None and found.type == "cuda":
+        try:
+            torch.cuda.init()
+        except RuntimeError:  # as in a forked process
+            return None
+    return found
