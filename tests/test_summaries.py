@@ -46,7 +46,7 @@ class Reader(nn.Module):
 
     def hidden(self, input_ids):
         x = self.mix(self.mix(self.embed(input_ids)).tanh())
-        return self.tap(x + self.first * (torch.arange(x.shape[1]) == 0)[:, None])
+        return self.tap(x + self.first * (torch.arange(x.shape[1], device=x.device) == 0)[:, None])
 
     def forward(self, input_ids, attention_mask):
         mask = attention_mask[..., None]

@@ -125,7 +125,10 @@ def _explain(key: Key, known: list[Finding], tally: Tally, status: str, calls: i
     found = []
     if status == "partial":
         share = f"It exists for {tally.fired} of {samples} samples; the other rows are NaN."
-        found.append(Finding("data_dependent", share, "Keep the rows that the layer's `fired` flags."))
+        partial = Finding("data_dependent", share, "Keep the rows that the layer's `fired` flags.")
+        if key.kind == "stats":
+            partial = Finding("data_dependent", f"They are of the {tally.fired} of {samples} samples that have it.")
+        found.append(partial)
         found += [finding for finding in known if finding.skips and not _says_not_called(finding)]
     found += [finding for finding in known if not finding.skips]
     stored = Stored(key.name, key.kind in (*GRADIENT_KINDS, WEIGHT_GRADIENT), calls, tally)
