@@ -158,7 +158,7 @@ def _count_classes(dry: DryRuns, plain: PlainRun, repairs: Repairs, readout: Rea
 
 def _model_facts(dry: DryRuns, plain: PlainRun, places: SamplePlaces) -> ModelFacts:
     example, ops = dry.examples[0], plain.ops
-    masks = ops.masks or any(map(is_flags, example.inputs[1:]))
+    masks = ops.masks or (not example.is_batch and any(map(is_flags, example.inputs[1:])))
     return ModelFacts(
         picture=next((each.picture_size(example) for each in dry.inputs if each.is_picture), None),
         volume=find_volume(example, ops.sizes),
