@@ -141,9 +141,15 @@ def test_clips_of_unequal_length_equal_each_alone(tmp_path, record, save, layer)
         save_sound(tmp_path / f"clips/{number}.wav", wave := tone(seconds, pitch=200 * (number + 1)))
         start = {"decoder_input_ids": torch.tensor([[1, 4, 6, 7]])} if save is save_whisper else {}
         model(**extractor(wave, sampling_rate=16_000, return_tensors="pt"), **start)
-    keys = {"model.name": str(tmp_path / "model"), "layers": layer, "hook": "forward"}
+    keys = {
+        "model.name": str(tmp_path / "model"),
+        "layers": [layer, "*head" if save is save_wav2vec2 else "proj_out"],
+        "hook": "forward",
+    }
     whole, mean = record("hf", tmp_path / "clips", sweep={"reduce": ["none", "mean"]}, **keys).runs
     assert whole[layer].activation.axes == ("sample", "time", "feature")
+    assert save is save_wav2vec2 or whole["proj_out"].activation.axes[1] == "token"
+    assert not any("padding_counted" in row["cause"] for row in mean.report)
     for row, seconds in enumerate(lengths):
         true = seen[row][0, : round(seconds * 50)] if save is save_whisper else seen[row][0]
         assert_close(whole[layer].activation.row(row), true)

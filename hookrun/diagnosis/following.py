@@ -55,7 +55,7 @@ class Following:
         if key not in self._base.values:
             return motion
         shape = view(self._base.values[key].tensor).shape
-        unreached = []
+        unreached, explained = [], set()
         for number, (each, trials) in enumerate(zip(self._inputs, self._resized, strict=True)):
             seen = [
                 (size, view(trial.values[key].tensor).shape, trial) for size, trial in trials if key in trial.values
@@ -74,13 +74,14 @@ class Following:
                         each.size(self._example),
                         shape[axis],
                     )
+                    explained |= {axis} if how == "same" else set()
                     if how == "other" and not each.may_strip:
                         unreached.append(number)
                     elif each.is_marked or how == "window":
                         motion.follows += (Follows(axis, each.name, how),)
                 motion.sequence += moving
         for number in dict.fromkeys(unreached):
-            self._add_by_content(motion, number, key, view)
+            self._add_by_content(motion, number, key, view, explained)
         motion.sequence = sorted(set(motion.sequence))
         return motion
 
@@ -105,12 +106,12 @@ class Following:
             if trial.completed:
                 return
 
-    def _add_by_content(self, motion: Motion, number: int, key: Key, view: View) -> None:
-        """For a sequence that the model takes at one length only."""
+    def _add_by_content(self, motion: Motion, number: int, key: Key, view: View, explained: set[int]) -> None:
+        """For a sequence that the model takes at one length only. The `explained` axes are another sequence's."""
         each, shape = self._inputs[number], view(self._base.values[key].tensor).shape
         if not each.is_marked:
             return
-        width, taken = each.size(self._example), {axis for axis, _, _ in motion.follows}
+        width, taken = each.size(self._example), {axis for axis, _, _ in motion.follows} | explained
         strides = {1, *self._base.sizes.total_strides()}
         axes = [a for a, size in enumerate(shape) if a not in taken and any(size * k == width for k in strides)]
         axes = [axis for axis in axes if axis not in motion.sequence or not taken]
