@@ -53,6 +53,12 @@ def positive(value: Any) -> float:
     return float(value)
 
 
+def not_negative(value: Any) -> float:
+    if number(value) < 0:
+        raise InvalidValue("a number, 0 or more")
+    return float(value)
+
+
 def text(value: Any) -> str:
     if type(value) not in (str, int) or value == "" or "\0" in str(value):
         hint = " Put quotes around it: as a number, 1.10 is 1.1." if isinstance(value, float) else ""

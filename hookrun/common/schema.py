@@ -176,6 +176,12 @@ class PreprocessConfig:
 
 
 @dataclass
+class GenerateConfig:
+    max_new_tokens: int | None = key(None, whole(1, 1_000_000), "unset, nothing is generated")
+    temperature: float = key(0.0, checks.not_negative, "0, which is greedy; above it tokens are drawn, by seed")
+
+
+@dataclass
 class Modes:
     eval: bool = key(True, flag, "true, false")
     no_grad: bool | str = key("auto", either(_AUTO, flag), "auto, true, false")
@@ -203,6 +209,7 @@ class Config:
         "a list of texts, which become the classes of an image-and-text model",
         Trait.NAME_LIST | Trait.LIST,
     )
+    generate: GenerateConfig = section(GenerateConfig, "a language model's response, recorded with its prompt")
     layers: Any = key(
         None,
         list_of(checks.text, distinct=True),

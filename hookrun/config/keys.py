@@ -159,6 +159,10 @@ def _conflicts(config: Config) -> Iterator[str]:
             yield f"attribution=[{function}] would be stored as {name}, which is taken. Rename the function."
     if config.takes_weight_gradients and config.modes.no_grad is True:
         yield "hook=weight_gradient needs gradients, which modes.no_grad=true turns off."
+    if config.generate.temperature and not config.generate.max_new_tokens:
+        yield "generate.temperature has no effect, since nothing is generated. Set generate.max_new_tokens=."
+    if config.generate.max_new_tokens and config.dataset.decoder_column:
+        yield "generate and dataset.decoder_column both give the decoder its text. Remove one."
     if config.metrics and not config.attribution:
         yield "metrics measure attribution maps. Add a method, such as attribution=[gradcam]."
     if config.shard is not None and config.shard >= config.shards:

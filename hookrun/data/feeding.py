@@ -25,6 +25,12 @@ class Feeder:
         self.router = Router(loaded.module)
         self.encoder = TextEncoder(config, loaded)
         self.room = loaded.input_spec.max_tokens  # the most tokens that a text may have
+        self._beside = ""
+        if (new := config.generate.max_new_tokens) and self.room is not None:
+            if new >= self.room:
+                raise BadInput(f"generate.max_new_tokens={new} is too many: {loaded.name} takes {self.room:,} in all.")
+            if loaded.input_spec.shift_right is None:
+                self.room, self._beside = self.room - new, f" beside the {new:,} to be generated"
         self._name, self._input_spec, self._skips = loaded.name, loaded.input_spec, config.dataset.on_error == "skip"
         self._scale_is_users = config.preprocess.std is not None or loaded.input_spec.transform_is_users
 
@@ -112,7 +118,7 @@ class Feeder:
         if not encoded:
             raise UnreadableSample(sample.id, f"it has no tokens ({where})")
         if not self.fits(length):
-            too_long = f"{where} has {length:,} tokens, and {self._name} takes {self.room:,}"
+            too_long = f"{where} has {length:,} tokens, and {self._name} takes {self.room:,}{self._beside}"
             if self._skips:
                 raise UnreadableSample(sample.id, too_long)
             raise BadInput(

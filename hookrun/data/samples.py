@@ -24,6 +24,8 @@ from hookrun.common.textfiles import existing_path
 from hookrun.data.cells import Cells
 from hookrun.data.feeding import Feeder
 from hookrun.data.lazy import Mapped, made_unique
+from hookrun.data.responses import with_response
+from hookrun.data.tokenizing import TextEncoder
 from hookrun.errors import BadInput, UnreadableSample
 from hookrun.models.caveats import collect_caveats
 from hookrun.models.loaded import Holds, LoadedModel
@@ -134,6 +136,14 @@ class Samples(ABC):
     def partner(self, sample: Sample, column: str) -> Sample:
         """The same row, with another column as its input. Raises `UnreadableSample`."""
         return self._partner(sample.index, column)
+
+    @property
+    def encoder(self) -> TextEncoder:
+        return self._feeder.encoder
+
+    def with_response(self, prompt: Sample, response: Sequence[int]) -> Sample:
+        """The sample with these generated tokens after its own."""
+        return with_response(prompt, response, self.encoder)
 
     def table(self) -> dict[str, Any]:
         """Every column that a condition may name, with an entry for each sample."""

@@ -56,7 +56,7 @@ class Selection(Samples):
 
     def __init__(self, whole: Samples, rows: NDArray[np.int64]) -> None:
         self._whole, self._rows, self._count = whole, rows, len(rows)
-        self._fingerprint, self._ids, self._cells = "", None, whole._cells
+        self._fingerprint, self._ids, self._cells, self._feeder = "", None, whole._cells, whole._feeder
         self.holds, self.preprocess_keys = whole.holds, whole.preprocess_keys
         self.thread_safe, self.runs_user_code = whole.thread_safe, whole.runs_user_code
         self.labels = None if whole.labels is None else [whole.labels[row] for row in rows]

@@ -67,6 +67,7 @@ class TextEncoder:
         )
         self._name, self._spec = loaded.name, loaded.input_spec
         self.has_template = bool(getattr(self.tokenizer, "chat_template", None))
+        self._generates = bool(config.generate.max_new_tokens)
         self.spelling = Spelling(self.tokenizer)
         self._lock = threading.Lock()  # a tokenizer keeps each call's truncation as its state
 
@@ -110,6 +111,11 @@ class TextEncoder:
         if again.inputs["input_ids"] == ids:
             return replace(again, inputs=inputs)
         return Encoded(inputs, text, self.spelling.locate(ids, text), [0] * len(ids))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """As people read it: without the tokenizer's own tokens."""
+        with self._lock:
+            return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
     def added_tokens(self) -> tuple[int, int]:
         """How many tokens the tokenizer puts before a plain text, and after it."""
@@ -165,6 +171,8 @@ class TextEncoder:
             return content, None
         turns = [{"role": "user", "content": content}] if isinstance(content, str) else _checked(content)
         is_answered = turns[-1]["role"] == "assistant"
+        if is_answered and self._generates:
+            raise Unusable("ends with a turn of the assistant's, so it leaves nothing to generate")
         if self._chat is False:
             text = "\n".join(_said(turn) for turn in turns)
             return text, len(text) - len(_said(turns[-1])) if is_answered else None

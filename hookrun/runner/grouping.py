@@ -1,7 +1,7 @@
 """Which samples share a batch: neighbours, or for sequences those of like length, under a budget of tokens."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hookrun.common.records import Chunk
 from hookrun.errors import UnreadableSample
@@ -9,6 +9,7 @@ from hookrun.tensors.batch import Sample
 
 _POOL_BATCHES = 64  # so many batches' samples are sorted at once
 _POOL_TOKENS = 1 << 18  # but no more than this, since they wait in memory
+_GENERATING = 4
 _MOST_SAMPLES = 1024
 _TOLERATED_PADDING = 0.08
 
@@ -22,6 +23,11 @@ class Grouping:
     tokens: int | None = None
     pairs: int | None = None  # a budget of tokens times length, where attention maps are stored
     accepts_one: bool = True
+    growth: int = 0  # the tokens that each sample has yet to gain
+
+    def for_generating(self, tokens: int) -> "Grouping":
+        """A step takes one token of each sample, so many more samples fill it."""
+        return replace(self, tokens=self.tokens and _GENERATING * self.tokens, pairs=None, growth=tokens)
 
     def groups(
         self, indices: Sequence[int], loaded: Iterable[Sample | UnreadableSample], skips: bool
@@ -53,10 +59,11 @@ class Grouping:
         return tokens >= min(_POOL_BATCHES * self.tokens, _POOL_TOKENS)
 
     def _emptied(self, pool: list[Sample]) -> list[list[Sample]]:
-        """The longest batch comes first, and then the shortest: what holds for both holds for those between."""
         samples, pool[:] = list(pool), []
-        if not self.sorts:
-            return [samples] if samples else []
+        return self.batches(samples) if self.sorts else [samples] if samples else []
+
+    def batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """The longest batch comes first, and then the shortest: what holds for both holds for those between."""
         by_form: dict[object, list[Sample]] = {}
         for sample in sorted(samples, key=length, reverse=True):
             by_form.setdefault(sample.form, []).append(sample)
@@ -69,7 +76,7 @@ class Grouping:
         batch: list[Sample] = []
         longest = real = 0
         for sample in samples:
-            own = length(sample)
+            own = length(sample) + self.growth
             if batch and not self._has_room(len(batch) + 1, longest, real + own):
                 yield batch
                 batch = []

@@ -16,6 +16,7 @@ from hookrun.runner import fast
 from hookrun.runner.audit import Audit
 from hookrun.runner.device import is_out_of_memory
 from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.generation import Generation
 from hookrun.runner.outputs import Computed
 from hookrun.runner.packing import pack
 from hookrun.runner.plan import Pass, tagged
@@ -37,8 +38,10 @@ def chunks(
         audit = Audit(setup, planned.diagnosis, setup.config.audit if audits else "none")
         workers, ahead = fast.workers(setup.config), 2 * strategy.batch_size
         with closing(load_samples(setup.samples, indices, workers, ahead)) as loaded:
-            grouped = planned.grouping.groups(indices, loaded, skips=setup.config.dataset.on_error == "skip")
-            groups, compute = map(audit.choose, grouped), partial(_compute, planned, audit)
+            new = setup.config.generate.max_new_tokens
+            grouping = planned.grouping.for_generating(new) if new else planned.grouping
+            grouped = grouping.groups(indices, loaded, skips=setup.config.dataset.on_error == "skip")
+            groups, compute = grouped if new else map(audit.choose, grouped), partial(_compute, planned, audit)
             if 1 < planned.replicas <= min(len(indices) // planned.grouping.size, torch.get_num_threads()):
                 with closing(fast.on_replicas(engine, lambda *both: [*compute(*both)], groups)) as results:
                     yield from chain.from_iterable(results)
@@ -55,6 +58,14 @@ def _compute(planned: Pass, audit: Audit, engine: Engine, group: list[Sample] | 
         empty = group
         yield lambda: empty
         return
+    if not planned.setup.config.generate.max_new_tokens:
+        yield from _record(planned, audit, engine, group)
+        return
+    for part in Generation(engine, planned.grouping, lambda _: []).responded(group):
+        yield from _record(planned, audit, engine, audit.choose(part))
+
+
+def _record(planned: Pass, audit: Audit, engine: Engine, group: list[Sample]) -> Iterator[Fetch]:
     while group:
         results = next(engine.record(group))
         count = len(results[0].batch)

@@ -21,6 +21,7 @@ from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.runner import fast, sequences, sizes, stats, weight_gradients  # noqa: F401  (some only add their outputs)
 from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
 from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.generation import Generation
 from hookrun.runner.grouping import Grouping
 from hookrun.runner.maps import Maps
 from hookrun.runner.outputs import Computed, Demands, LayerTensors, Output, RunRequest, all_needs
@@ -124,6 +125,8 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
             rewrites = fast.choose_rewrites(engine, example)
             shared |= _describe_speed(engine, example, rewrites)
             columns, rehearsed = _rehearse(outputs, example, engine)
+            if setup.config.generate.max_new_tokens:
+                Generation(engine, Grouping(1), lambda _: []).rehearse()
         is_tunable = rewrites is not None or (setup.examples[0].padding and fast.may_rewrite(setup, diagnosis))
         replicates = is_tunable and not demands.one_thread and fast.suits_replicas(setup, diagnosis)
 

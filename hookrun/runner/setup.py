@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -59,7 +59,7 @@ class Setup:
         machine.imports_are_done()
         self.samples = open_samples(config, self.model, supplied.dataset)
         self.lengths = self.samples.lengths  # a text that cannot be used is refused before any work is done
-        self._first_samples = _load_examples(self.samples)
+        self._first_samples = _load_examples(self.samples, _stand_in(self) if config.generate.max_new_tokens else None)
         self.batch_that_fits: int | None = None  # once memory has run out
         self._inputs: Sequence[Input] | None = None
 
@@ -209,7 +209,20 @@ def _digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _load_examples(samples: Samples) -> list[Sample]:
+def _stand_in(setup: Setup) -> Callable[[Sample], Sample]:
+    """For the dry runs, a prompt's first tokens stand in for its response."""
+
+    def respond(prompt: Sample) -> Sample:
+        if prompt.token_ids is None or setup.model.input_spec.tokenizer is None:
+            raise BadInput(f"generate needs texts and a tokenizer, and {setup.samples.where(prompt.index)} is no text.")
+        return setup.samples.with_response(
+            prompt, (3 * prompt.token_ids)[: min(3, setup.config.generate.max_new_tokens or 0)]
+        )
+
+    return respond
+
+
+def _load_examples(samples: Samples, change: Callable[[Sample], Sample] | None) -> list[Sample]:
     """From the start of the data, whatever part a shard computes."""
     readable: list[Sample] = []
     failure, tried = None, 0
@@ -218,7 +231,7 @@ def _load_examples(samples: Samples) -> list[Sample]:
             if isinstance(sample, UnreadableSample):
                 failure = failure or sample
                 continue
-            tried += 1
+            tried, sample = tried + 1, change(sample) if change else sample
             if all(sample.digest != other.digest for other in readable):  # like samples would fit any layout
                 readable.append(sample)
             if tried == _READABLE_TO_TRY or sum(map(readable[0].stacks_with, readable)) == EXAMPLES:

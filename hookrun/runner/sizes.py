@@ -20,6 +20,9 @@ _SPOT_CHECKS = 128
 def row_bytes(setup: Setup, example: Mapping[Key, Column]) -> dict[Key, int]:
     """The mean for a sample of each array, as it is stored. Says so if padding more than doubles the file."""
     lengths = setup.lengths or _spot_lengths(setup)
+    if new := setup.config.generate.max_new_tokens:  # as if no response ended early
+        grown = {"decoder_tokens": np.array([1 + new])} if setup.examples[0].decoder_tokens else {}
+        lengths = lengths | (grown or {name: counts + new for name, counts in lengths.items()})
     padded, packed = ({key: _bytes(c, lengths, setup, packs) for key, c in example.items()} for packs in (False, True))
     if setup.config.layout == "packed":
         return packed

@@ -52,6 +52,8 @@ class Sample:
     envelope: Tensor | None = None  # of a sound: its lowest and its highest value in each of some equal parts
     facts: dict[str, Tensor] = field(default_factory=dict)  # what its file says, such as an affine, to be stored
     is_batch: bool = False  # a `collate_fn` made its arguments a batch of one already, with no axis for the sample
+    response: list[int] | None = None  # the tokens that the model generated, with which the sample ends
+    cached: int = 0  # in a step of generation: how many of its tokens the model's cache holds, ahead of those given
     caveats: list[Finding] = field(default_factory=list)  # warnings about this sample alone, for the report
 
     @property

@@ -1,0 +1,90 @@
+"""Generation, against transformers' own `generate` on one text at a time."""
+
+import numpy as np
+import pytest
+import torch
+
+import hookrun
+from hookrun.runner import generation
+
+transformers = pytest.importorskip("transformers")
+TEXTS = ["a cat", "the dogs ran on a mat", "dog", "the cat sat"]
+LAYER = "model.layers.0"
+
+
+def generated(folder, kind, text, **options):
+    model, tokenizer = (getattr(transformers, k).from_pretrained(folder) for k in (kind, "AutoTokenizer"))
+    options |= {"return_dict_in_generate": True, "output_hidden_states": True, "do_sample": False}
+    return model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=6, **options), tokenizer
+
+
+@pytest.fixture
+def respond(record, text_models):
+    def run(model="chat", texts=TEXTS, **keys):
+        usual = {"model.name": text_models[model], "generate.max_new_tokens": 6, "layers": LAYER, "hook": "forward"}
+        return record("hf", texts, **usual | keys)
+
+    return run
+
+
+def test_recorded_values_are_those_of_the_steps(respond, text_models, monkeypatch):
+    ways, steps = [], generation.Generation._steps
+    monkeypatch.setattr(generation.Generation, "_steps", lambda *a: ways.append((len(a[1]), a[2])) or steps(*a))
+    results = respond(layout="packed")
+    assert ways == [(1, True), (4, True)]  # the rehearsal, and then one batch with a cache
+    for row, text in enumerate(TEXTS):
+        true, tokenizer = generated(text_models["chat"], "AutoModelForCausalLM", text)
+        ids, start = true.sequences[0], len(tokenizer(text).input_ids)
+        assert results.tokens.id.row(row).tolist() == ids.tolist()
+        assert results.samples.response[row] == tokenizer.decode(ids[start:], skip_special_tokens=True)
+        states = torch.cat([step[1][0] for step in true.hidden_states])
+        np.testing.assert_allclose(results[LAYER].activation.row(row)[:-1], states, atol=1e-4)
+
+
+def test_a_decoder_generates_with_cross_attention(respond, text_models):
+    layer = "decoder.block.1.layer.1.EncDecAttention"
+    results = respond("t5", layers=layer, hook="attention", **{"model.kwargs.attn_implementation": "eager"})
+    for row, text in enumerate(TEXTS):
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(text_models["t5"], attn_implementation="eager")
+        inputs = transformers.AutoTokenizer.from_pretrained(text_models["t5"])(text, return_tensors="pt")
+        true = model.generate(**inputs, max_new_tokens=6, return_dict_in_generate=True, output_attentions=True)
+        maps = torch.cat([step[1][0] for step in true.cross_attentions], 1)
+        np.testing.assert_allclose(results[layer].attention.row(row)[:, :-1], maps, atol=1e-5)
+
+
+def test_draws_follow_the_seed_and_the_sample_alone(respond, text_models, tmp_path):
+    (tmp_path / "t.txt").write_text("\n".join(TEXTS))
+    settings = ({}, {"batch_size": 1, "dataset.where": "id!='a cat'"}, {"seed": 1})
+    together, alone, other = (
+        list(respond(texts=tmp_path / "t.txt", **{"generate.temperature": 1.5}, **keys).samples.response)
+        for keys in settings
+    )
+    assert together[1:] == alone and all(ours != theirs for ours, theirs in zip(together, other, strict=True))
+
+
+def test_a_draw_is_one_from_the_softmax_and_an_end_token_ends_it():
+    chooser, logits = object.__new__(generation.Generation), torch.tensor([0.0, 1.0, 2.0])
+    chooser._settings, chooser._first, chooser._ends = type("", (), {"temperature": 2.0}), None, {0}
+    drafts = [generation._Draft(None, torch.Generator().manual_seed(seed)) for seed in range(3000)]
+    for _ in range(2):
+        chooser._choose(drafts, logits.expand(len(drafts), 3))
+    np.testing.assert_allclose(np.bincount([d.tokens[0] for d in drafts]) / 3000, (logits / 2).softmax(0), atol=0.025)
+    assert all(len(draft.tokens) == (1 if draft.tokens[0] == 0 else 2) for draft in drafts)
+
+
+def test_a_cache_that_changes_the_values_is_done_without(record, text_models):
+    model = transformers.AutoModelForCausalLM.from_pretrained(text_models["chat"])
+    model.model.norm.register_forward_hook(lambda _, __, out: -out if out.shape[1] == 1 else out)
+    results = record(model, TEXTS[:2], layers=LAYER, hook="forward", **{"generate.max_new_tokens": 6})
+    true, tokenizer = generated(text_models["chat"], "AutoModelForCausalLM", TEXTS[1])
+    assert results.samples.response[1] == tokenizer.decode(true.sequences[0, -6:], skip_special_tokens=True)
+
+
+def test_what_cannot_generate_is_refused(respond, record, text_models):
+    with pytest.raises(hookrun.BadInput, match="needs a language model"):
+        respond("bert", layers="bert.pooler")
+    with pytest.raises(hookrun.BadInput, match=r"has 60 tokens, and .* takes 58 beside the 6 to be generated"):
+        respond(texts=["x" * 60])
+    config = transformers.AutoConfig.from_pretrained(text_models["bert"])
+    with pytest.raises(hookrun.BadInput, match="no token changes those before it"):
+        record(transformers.BertForMaskedLM(config), TEXTS, hook="none", **{"generate.max_new_tokens": 3})
