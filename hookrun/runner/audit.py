@@ -89,8 +89,8 @@ class Audit:
             self._shapes |= {exact, rough}
             self._firsts.add(samples[-1].index)
             self._chosen.add(samples[-1].index)
-        for sample in samples:
-            if (kind := self._padding(sample, samples)) not in self._shapes and kind != ("padding",):
+        for sample, kind in zip(samples, self._paddings(samples), strict=True):
+            if kind not in self._shapes and kind != ("padding",):
                 self._shapes.add(kind)
                 self._chosen.add(sample.index)
         for name, values in self._measures(samples):
@@ -133,16 +133,17 @@ class Audit:
     def _extreme_samples(self) -> set[int]:
         return {index for first, record, whose in [*self._extremes.values()] if record > first for index in whose}
 
-    def _padding(self, sample: Sample, among: Sequence[Sample]) -> Hashable:
-        """For each marked input, whether the sample has padding before, after and among its real positions."""
-        kinds = []
+    def _paddings(self, samples: Sequence[Sample]) -> list[Hashable]:
+        """For each sample and marked input, whether it has padding before, after and among its real positions."""
+        kinds: list[list[tuple[bool, ...]]] = [[] for _ in samples]
         for each in (each for each in self._setup.dry.inputs if each.is_marked):
-            before, after = each.margins(sample)
-            is_short = bool(sample.padding) and each.size(sample) < max(map(each.size, among))
-            kinds.append(
-                (before > 0, after > 0 or is_short, each.real(sample).sum() + before + after < each.size(sample))
-            )
-        return "padding", *(tuple(map(bool, kind)) for kind in kinds if any(kind))
+            flags = [each.real(sample) for sample in samples]
+            longest = max(map(len, flags))
+            for own, sample, real in zip(kinds, samples, flags, strict=True):
+                count, is_short = int(real.sum()), bool(sample.padding) and len(real) < longest
+                before, after = (0, 0) if count == len(real) else each.margins(sample)
+                own.append((before > 0, after > 0 or is_short, count + before + after < len(real)))
+        return [("padding", *filter(any, own)) for own in kinds]
 
     def _measures(self, samples: Sequence[Sample]) -> Iterator[tuple[Hashable, list[float]]]:
         """Numbers for each sample, of which the largest is an extreme."""
@@ -163,7 +164,7 @@ class Audit:
         samples = result.batch.samples
         if not self._is_auto or result.path is None:
             return set()
-        kinds = frozenset(self._padding(sample, samples) for sample in samples)
+        kinds = frozenset(self._paddings(samples))
         paths = self._paths.setdefault((kinds, len(samples) > 1), [result.path])
         if result.path == paths[0] or (result.path in paths and (len(samples) == 1 or samples[0].padding)):
             return set()

@@ -55,7 +55,7 @@ def write_skeleton(path: Path, layouts: Sequence[PassLayout]) -> list[Offsets]:
 
 
 def _strings(texts: Iterable[str]) -> Any:
-    return np.array([storable(str(text)) for text in texts], _STRING)
+    return np.array(["" if text == "" else storable(str(text)) for text in texts], _STRING)
 
 
 def _written_bytes(layout: PassLayout) -> int:
