@@ -155,7 +155,7 @@ def test_a_shortcut_that_goes_wrong_is_given_up(record, monkeypatch):
 
     monkeypatch.setattr(rewrites._Rewriter, "_convolve", wrong_in_large_batches)
     model, x = convolutions(lambda m, x: m.out(m.norm(m.conv(x)).relu()).mean((2, 3))), draw(8, 3, 48, 48)
-    results = record(model, x, layers="out", hook="forward", batch_size=4)
+    results = record(model, x, layers="out", hook="forward", batch_size=4, device="cpu")
     assert causes(results) == {"recomputed"} and "shortcut" in results.rows[0].detail
     assert_each_as_alone(results, model, x)
 

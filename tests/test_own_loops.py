@@ -385,6 +385,7 @@ def shuffling(m, x):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_run_puts_shuffled_rows_in_order_or_says_that_it_cannot(record, seed):
+    record = partial(record, device="cpu")  # whose orders at these seeds are known
     model = Flow(shuffling, drop=nn.Dropout(), b=nn.Linear(3, 2))
     results = record(model, draw(8, 3), layers="b", hook="forward", seed=seed)
     assert_close(results["b"].activation, model.b(draw(8, 3)).detach())

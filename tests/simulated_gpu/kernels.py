@@ -3,6 +3,7 @@
 import warnings
 from contextlib import contextmanager, nullcontext
 
+import pytest
 import torch
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
@@ -84,6 +85,8 @@ def _by_the_cpu(operation):
         def up(result):
             if id(result) in aliases:
                 return aliases[id(result)][1]
+            if result.is_nested or result.is_quantized:
+                pytest.skip("the simulated GPUs have no nested or quantised tensors")
             tensor = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=device)
             _on_host(tensor).copy_(result)
             return tensor
