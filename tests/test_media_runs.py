@@ -103,6 +103,24 @@ def test_axes_are_found_by_evidence(record):
     assert tubes.hirescam.axes[1:] == ("depth", "height", "width")
 
 
+def test_a_spectrogram_that_the_model_transposes(record):
+    class Sideways(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.patches, self.tokens = nn.Conv2d(1, 1, 4, 4, bias=False), nn.Identity()
+
+        def forward(self, x):
+            return self.tokens(self.patches(x.mT[:, None]).flatten(2).mT).square().sum(1)
+
+    x = torch.zeros(3, 24, 12)
+    x[:, 20:, :4] = torch.rand(3, 4, 4)
+    methods = ["hirescam", "grad_x_activation"]
+    results = record(Sideways(), x, layers=["patches", "tokens"], attribution=methods, target="sum")
+    for stored in (results["patches"].hirescam, results["tokens"].hirescam):
+        assert stored.axes[1:] == ("width", "height")
+        assert stored.at_input_size(0).shape == (12, 24) and stored.at_input_size(0)[0, -1] > 0
+
+
 def test_videos_and_their_page(tmp_path, record):
     model, frames = net3d(3), [save_video(tmp_path / f"clips/{seed}.mp4", 15, seed=seed) for seed in range(2)]
     keys = {"resize": [24, 32], "size": [24, 32], "mean": 0, "std": 1, "frames": 8}

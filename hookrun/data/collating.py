@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -25,7 +26,7 @@ def first_of_batch(batch: Any, item: Any, *, keeps_lists: bool) -> Any:
 
     def first(part: Any) -> Any:
         if isinstance(part, Tensor | np.ndarray):
-            return part[0] if part.shape[:1] == (1,) else Whole(part)
+            return part[0] if part.shape[:1] == (1,) else Whole(torch.as_tensor(part))
         if isinstance(part, Mapping):
             return {key: first(value) for key, value in part.items()}
         if not isinstance(part, list | tuple):
@@ -65,6 +66,7 @@ def as_batch(call: Arguments) -> Arguments:
             return {key: restore(value) for key, value in part.items()}
         if type(part) is tuple:
             return tuple(map(restore, part))
-        return part[None] if isinstance(part, Tensor | np.ndarray | np.generic) else unmarked(part)
+        part = torch.as_tensor(part) if isinstance(part, np.ndarray | np.generic) else part
+        return part[None] if isinstance(part, Tensor) else unmarked(part)
 
     return Arguments(restore(call.args), restore(call.kwargs))

@@ -54,7 +54,9 @@ class Medium(ABC):
 
 
 class Pictures(Medium):
-    holds, suffixes, keys = "pictures", pictures.SUFFIXES, pictures.KEYS
+    holds: ClassVar[Holds] = "pictures"
+    suffixes = pictures.SUFFIXES
+    keys: tuple[str, ...] = pictures.KEYS
 
     def decode(self, path: str) -> Any:
         with open(path, "rb") as file:

@@ -159,12 +159,23 @@ class BatchAxisCheck:
         )
         if self._volume_namer and not is_declared and not motion.follows:
             axes = self._volume_namer.name_axes(key, shape, view, layout.folded) or axes
+        elif not is_declared and self._is_transposed(axes, shape):
+            swapped = {"height": "width", "width": "height"}
+            axes = replace(axes, names=tuple(swapped.get(name, name) for name in axes.names), transposed=True)
         elif self._is_sound(axes):
             axes = replace(axes, names=tuple("channel" if n == "head" else n for n in axes.names), over_time=True)
         if value.sizes is not None and len(shape) >= 1 and not self._namer.declared_axes:  # nested or packed
             names = ("token", *["feature" if len(shape) == 2 else ""] * (len(shape) - 1))
             axes = replace(axes, names=names, positions_known=True, prefix=0, grid=None)
         return replace(layout, row_shape=shape, axes=axes)
+
+    def _is_transposed(self, axes: Axes, shape: Shape) -> bool:
+        """Whether it was made after the model turned its picture on its side, as is done to spectrograms."""
+        picture, plane = self._namer.picture, tuple(shape[dim - 1] for dim in axes.index("height", "width"))
+        if not picture or picture == picture[::-1] or self._ops.sizes.first_convolved[1:] != picture[::-1]:
+            return False
+        sides = axes.grid or plane
+        return len(sides) == 2 and (sides[0] - sides[1]) * (picture[0] - picture[1]) <= 0
 
     def _is_sound(self, axes: Axes) -> bool:
         """Whether its tokens follow a sound, and not a decoder's text."""

@@ -44,7 +44,7 @@ class SizeTrace(OperationTap):
         super().__init__()
         self.grids: set[tuple[int, ...]] = set()  # the heights and widths that convolutions and poolings make
         self.volumes: set[tuple[int, ...]] = set()  # the same, with a depth
-        self.first_convolution: tuple[int, int] | None = None  # its dimensions, and the channels that it takes
+        self.first_convolved: tuple[int, ...] = ()  # the channels and the sides of what is convolved first
         self.joins: set[tuple[int, ...]] = set()  # the lengths of the token sequences that the model concatenates
         self.padded: set[tuple[int, int]] = set()  # the length before and after something was added at the end
         self.strides: list[int] = []  # by what factor each convolution or pooling shortened an axis
@@ -63,8 +63,8 @@ class SizeTrace(OperationTap):
             if result.ndim == 5 and name not in ("unfold", "stft"):
                 self.volumes.add(tuple(result.shape[2:]))
             given = trees.tensors((args, kwargs))[0]
-            if name in ("conv2d", "conv3d") and self.first_convolution is None:
-                self.first_convolution = int(name[4]), given.shape[-1 - int(name[4])]
+            if name in ("conv2d", "conv3d") and not self.first_convolved:
+                self.first_convolved = tuple(given.shape[-1 - int(name[4]) :])
             if given.ndim and result.ndim and result.shape[-1]:
                 self.strides.append(max(round(given.shape[-1] / result.shape[-1]), 1))
         elif name in ("cat", "concat", "concatenate"):

@@ -22,11 +22,11 @@ _MAX_PREFIX = 8
 
 def find_volume(example: Sample, sizes: SizeTrace) -> Volume | None:
     """The first input of four axes, of which one holds what the model's first convolution takes for channels."""
-    dimensions, channels = sizes.first_convolution or (3, 0)
+    channels, *sides = sizes.first_convolved or (0,)
     for path, tensor in example.by_path.items():
         if example.is_batch or not isinstance(tensor, torch.Tensor) or tensor.ndim != 4:
             continue
-        places = (0, 1, 3) if dimensions == 3 else (1, 0, 3)
+        places = (1, 0, 3) if len(sides) == 2 else (0, 1, 3)
         found = [axis for axis in places if tensor.shape[axis] == channels]
         if found := found or [axis for axis in places if tensor.shape[axis] <= 4]:
             # Only videos are laid out a frame at a time.

@@ -26,6 +26,8 @@ def read_pictures(config: Config, stored: RunResults, rows: Sequence[int]) -> di
     for row in rows:
         with suppress(UnreadableSample, IndexError):
             sample = samples.load(positions[row])
-            if sample.digest == stored.samples.digest[row] and sample.picture_size():
-                pictures[row] = model.picture(sample.inputs[0].float()).numpy()
+            if sample.picture is None or sample.over_time:
+                raise BadInput("The samples are not single pictures.")
+            if sample.digest == stored.samples.digest[row]:
+                pictures[row] = model.picture(sample.picture.float()).numpy()
     return pictures

@@ -129,7 +129,10 @@ def drawings(run: RunResults) -> Iterator[Drawing]:
     """Every way to draw the run's stored tensors."""
     kind = _montage_of(run)
     note = f" These are the middle {kind} of each quarter, in reading order." if kind else ""
-    return (replace(drawing, caption=drawing.caption + note) for drawing in _drawings(run))
+    is_wave = "image" in run.previews and "waveform" in run.previews["image"].attrs
+    for drawing in _drawings(run):
+        fits = not is_wave or "time" in axis_names(drawing.array)  # a spectrogram's map does not lie over the wave
+        yield replace(drawing, caption=drawing.caption + note, on_picture=drawing.on_picture and fits)
 
 
 def _drawings(run: RunResults) -> Iterator[Drawing]:
@@ -258,7 +261,9 @@ def _laid_out(values: Floats, array: Array) -> Floats:
 
 def _on_grid(values: Floats, attrs: dict[str, Any]) -> Floats:
     patches, grid = values[int(attrs.get("prefix_tokens", 0)) :], attrs.get("grid")
-    return patches.reshape(grid) if values.ndim == 1 and grid and math.prod(grid) == len(patches) else values
+    if values.ndim != 1 or not grid or math.prod(grid) != len(patches):
+        return values
+    return patches.reshape(grid).T if attrs.get("grid_transposed") else patches.reshape(grid)
 
 
 def _shrink(values: Floats) -> Floats:

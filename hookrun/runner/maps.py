@@ -126,7 +126,7 @@ class Maps(Output):
         """The attention of every layer; of a model with two towers, that of the picture's or of the text's."""
         keys = diagnosis.keys(ROOT, "attention")
         keys = [key for key in keys if diagnosis.tensors[key].varies] or keys  # and not that of fixed prompts
-        on_patches = [key for key in keys if diagnosis.tensors[key].layout.axes.grid]
+        on_patches = [key for key in keys if (axes := diagnosis.tensors[key].layout.axes).grid and not axes.follows]
         takes_text = any(not each.is_picture for each in setup.dry.inputs)
         if setup.config.attribution_options.get(self.method.name, {}).get("tower") == "text":
             return [key for key in keys if key not in on_patches]

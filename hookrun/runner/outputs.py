@@ -142,7 +142,8 @@ def mask_names(batch: Batch) -> dict[str, str]:
 
 def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
     """What a reader needs to lay a picture's tokens out again."""
-    return {"grid": rows.axes.grid, "prefix_tokens": rows.axes.prefix} if rows.axes.grid else {}
+    attrs = {"grid": rows.axes.grid, "prefix_tokens": rows.axes.prefix} if rows.axes.grid else {}
+    return attrs | ({"grid_transposed": 1} if attrs and rows.axes.transposed else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,6 +224,7 @@ class Previews(Output):
         if not (shown := [picture for picture in pictures if picture is not None]):
             return {}
         attrs = {"montage": "frames" if "time" in volume.names else "slices"} if volume else {}
+        attrs = attrs if samples[0].envelope is None else {"waveform": "time"}
         return {PREVIEW: Column(torch.stack(shown).numpy(), ("channel", "height", "width"), None, attrs, places=places)}
 
 

@@ -217,6 +217,7 @@ class Array:
         size = self.input_size(index) if size is None else size
         if "grid" in attrs and names[-1] in ("token", "key"):
             values, names = values[..., attrs.get("prefix_tokens", 0) :].reshape(*values.shape[:-1], *attrs["grid"]), []
+            values = values.swapaxes(-2, -1) if attrs.get("grid_transposed") else values
         sides = {"time": 0, "depth": 0} if len(size) != 2 else {}
         sides |= {"height": -2, "width": -1} if len(size) > 1 else {}
         lengths = {axis: size[sides[name]] for axis, name in enumerate(names) if name in sides}

@@ -36,6 +36,7 @@ class Axes:
     grid: tuple[int, ...] | None = None  # the patches' rows and columns, after their slices or frames if any
     follows: tuple[Follows, ...] = ()  # for the axes that may hold padding, counted without the sample's
     over_time: bool = False  # its tokens, or the first axis of its grid, are moments of a sound or a video
+    transposed: bool = False  # the rows of its grid follow the input's width
 
     @property
     def stored_names(self) -> tuple[str, ...]:
@@ -45,7 +46,8 @@ class Axes:
 
     @property
     def grid_names(self) -> tuple[str, ...]:
-        return ("time" if self.over_time else "depth", "height", "width")[-len(self.grid or ()) :]
+        plane = ("width", "height") if self.transposed else ("height", "width")
+        return ("time" if self.over_time else "depth", *plane)[-len(self.grid or ()) :]
 
     def index(self, *names: str) -> list[int]:
         """Where these axes are in a tensor whose axis 0 is the sample."""
@@ -194,6 +196,7 @@ class Layout:
             return SampleTensor(tensor, Axes(("",) * (tensor.ndim - 1), positions_known=tensor.ndim <= 2), sizes)
         if axes.grid:
             factors = zoom if len(zoom) == len(axes.grid) else [1] * len(axes.grid)
+            factors = factors[::-1] if axes.transposed else factors
             grid = tuple(round(side * factor) for side, factor in zip(axes.grid, factors, strict=True))
             patches = tensor.shape[axes.index("token", "query", "key")[-1]] - axes.prefix
             axes = replace(axes, grid=grid) if math.prod(grid) == patches else replace(axes, grid=None, over_time=False)
