@@ -125,7 +125,10 @@ class Maps(Output):
     def _attention(self, setup: Setup, diagnosis: Diagnosis) -> list[Key]:
         """The attention of every layer; of a model with two towers, that of the picture's or of the text's."""
         keys = diagnosis.keys(ROOT, "attention")
-        keys = [key for key in keys if diagnosis.tensors[key].varies] or keys  # and not that of fixed prompts
+        # That of fixed prompts is the same for every sample, and has no axis for them.
+        keys = [
+            key for key in keys if (facts := diagnosis.tensors[key]).varies or facts.layout.axis is not None
+        ] or keys
         on_patches = [key for key in keys if (axes := diagnosis.tensors[key].layout.axes).grid and not axes.follows]
         takes_text = any(not each.is_picture for each in setup.dry.inputs)
         if setup.config.attribution_options.get(self.method.name, {}).get("tower") == "text":
