@@ -43,7 +43,7 @@ def files_in(folder: Path) -> list[Path]:
 class ArrowTable:
     """The rows of one file, or of a folder's files one after the other."""
 
-    untyped = False
+    delimiter = ""
 
     def __init__(self, path: Path, split: str | None) -> None:
         try:

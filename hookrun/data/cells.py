@@ -23,6 +23,7 @@ _BATCH_FIELDS = ("id", "label", "mask", "input")  # of a target function's batch
 _PREFIX = "column_"
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,18})")  # `007` is a name
 _FRACTION = re.compile(r"[+-]?(((0|[1-9][0-9]*)?\.[0-9]+)([eE][+-]?[0-9]+)?|[1-9][eE][+-][0-9]+|inf)")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 _SPELT = {"true": True, "false": False, **dict.fromkeys(("", "na", "nan", "n/a", "#n/a", "null"))}
 
 
@@ -52,8 +53,9 @@ class Cells:
         return np.array([self[row] for row in rows], self.dtype)
 
 
-def other_columns(columns: Mapping[str, Sequence[Any]], *, untyped: bool = False) -> dict[str, Cells]:
-    """By the names that a target function's batch has for them."""
+def other_columns(columns: Mapping[str, Sequence[Any]], *, delimiter: str = "") -> dict[str, Cells]:
+    """By the names that a target function's batch has for them. A table with a `delimiter` holds nothing but text."""
+    untyped = bool(delimiter)
     found, taken = {}, set(columns)
     for name, values in columns.items():
         stored_as = re.sub(r"[\0/]", "_", name.encode(errors="replace").decode())
@@ -61,6 +63,9 @@ def other_columns(columns: Mapping[str, Sequence[Any]], *, untyped: bool = False
             stored_as = _PREFIX + stored_as
         taken.add(stored_as)
         dtype = _dtype(map(_parsed, values) if untyped else values)
+        pointed = [value for value in values if "." in (value or "")] if delimiter == ";" else []
+        if pointed and all(map(_THOUSANDS.fullmatch, pointed)):  # where semicolons part cells, `1.200` may be 1200
+            dtype = np.dtype(object)
         found[stored_as if name in _BATCH_FIELDS else name] = Cells(values, dtype, stored_as, untyped)
     return found
 

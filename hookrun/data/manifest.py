@@ -142,7 +142,7 @@ def _columns(table: AnyTable, used: Collection[str | None]) -> dict[str, Any]:
                 if name or any(values):
                     others[f"{name or 'column'}_{position + 1}" if is_nameless else name] = values
     rest = {name: table.column(name) for name in used if name}
-    return {"cells": other_columns(others, untyped=table.untyped), "table": rest}
+    return {"cells": other_columns(others, delimiter=table.delimiter), "table": rest}
 
 
 def _strings(table: AnyTable, column: str) -> Sequence[str]:

@@ -26,7 +26,7 @@ class Table:
     header: list[str]
     rows: list[list[Any]]
     lines: list[int]  # where each row starts
-    untyped: bool = False  # every cell is text
+    delimiter: str = ""  # empty for JSON, whose cells have types
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,7 +59,7 @@ def read_table(path: Path, inputs: Collection[str], others: Collection[str]) -> 
 
 def _read_delimited(path: Path, lines: list[str], inputs: Collection[str], others: Collection[str]) -> Table:
     start, delimiter, header = _find_header(lines, inputs, others)
-    table = Table(path, header, [], [], untyped=True)
+    table = Table(path, header, [], [], delimiter)
     if not any(columns.simplify(name) in inputs for name in header):
         return table  # the missing column is the fault to report, and not whatever its rows then look like
     used = {at for at, name in enumerate(map(columns.simplify, header)) if name in inputs or name in others}

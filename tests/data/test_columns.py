@@ -110,3 +110,9 @@ def test_a_changed_column_is_other_data(tmp_path):
         (tmp_path / "t.jsonl").write_text(json.dumps({"path": "a.png", "answer": answer}))
         prints.add(opened(path=tmp_path / "t.jsonl").fingerprint())
     assert len(prints) == 2
+
+
+def test_a_number_that_could_be_read_two_ways_stays_text(tmp_path):
+    save_pictures(tmp_path, "a.png")
+    (tmp_path / "t.csv").write_text("path;count;share\na.png;1.200;1.25\n")
+    assert opened(path=tmp_path / "t.csv").stored_columns([0]) == {"count": ["1.200"], "share": [1.25]}
