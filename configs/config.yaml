@@ -6,9 +6,10 @@ defaults:
   - model: deit_tiny
   - hook: tensor
   - modes: default
+  - edit: none
 
 layers: null  # a name, a pattern or a list; unset, the last layer whose positions reach the target
-target: predicted  # what is differentiated: predicted, label, loss, sum, a class index or file.py:fn
+target: predicted  # what is differentiated: predicted, label, loss, sum, a class, logit(X)-logit(Y), file.py:fn, ...
 reduce: none  # over positions or tokens: none, mean, max, cls, last, pool:4, ...
 attribution: []  # gradcam, integrated_gradients, rollout, ...
 metrics: []  # deletion, insertion, randomization

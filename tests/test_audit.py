@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 import hookrun
 from hookrun.capturing import rewrites
+from hookrun.common import usercode
 from hookrun.config import runs_from_keys
 from hookrun.job import run_job
 from hookrun.runner.setup import Supplied
@@ -272,6 +273,7 @@ def test_a_resume_checks_committed_rows_against_edited_code(hookrun_cli, tmp_pat
         keys = ["model=custom", "model.factory=resumed.py:build", "dataset.path=x.npy", "layers=0", "batch_size=2"]
         outcomes.append(hookrun_cli(*keys, "output=r.h5"))
         (tmp_path / "stop").unlink(missing_ok=True)
+        usercode._loaded.clear()  # as in a new process
         for name in ("helper", "resumed"):
             sys.modules.pop(name, None)
     assert [outcome.status for outcome in outcomes] == [1, status], outcomes[1].err

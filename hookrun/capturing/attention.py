@@ -1,8 +1,8 @@
-"""Attention maps, from the calls that an unmodified model makes."""
+"""Attention maps and each head's result, from the calls that an unmodified model makes."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from hookrun.capturing.forward import Function, OperationTap, named_arguments
 from hookrun.capturing.values import zero_like
 from hookrun.tensors import trees
 
+Found = TypeVar("Found")
 PRODUCTS = ("matmul", "__matmul__", "__rmatmul__", "bmm", "baddbmm", "einsum")
 _FUSED_PARAMETERS = "query key value attn_mask dropout_p is_causal scale enable_gqa"
 
@@ -29,7 +30,66 @@ class AttentionMap(NamedTuple):
         return not bool(error > output.float().norm() * max(1e-3, 8 * torch.finfo(output.dtype).eps))
 
 
-class AttentionTap(OperationTap):
+class _FollowsSoftmax(OperationTap, Generic[Found]):
+    """Tracks each softmax through dropout, casts and reshapes, until a product confirms that it weights values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unconfirmed: dict[int, tuple[Tensor, Found]] = {}
+
+    @staticmethod
+    def _may_be_map(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+        is_softmax = name == "softmax" and result.ndim >= 3
+        return is_softmax and named_arguments("input dim", args, kwargs).get("dim") in (-1, result.ndim - 1)
+
+    def _confirmed(self, name: str, given: list[Tensor], result: Any) -> list[tuple[Tensor, Found]]:
+        tracked = [self._unconfirmed[id(tensor)] for tensor in given if id(tensor) in self._unconfirmed]
+        for tensor, candidate in tracked:
+            if name in PRODUCTS:
+                self._unconfirmed = {at: held for at, held in self._unconfirmed.items() if held[1] is not candidate}
+            elif isinstance(result, Tensor) and result.numel() >= tensor.numel():
+                self._unconfirmed[id(result)] = result, candidate
+        return tracked if name in PRODUCTS else []
+
+
+class HeadsTap(_FollowsSoftmax[torch.Size]):
+    """Hands each head's own result, (..., head, query, feature), to `change`, wherever `wanted()` says so."""
+
+    def __init__(self, wanted: Callable[[], bool], change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._wanted, self._change = wanted, change
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        if not self._wanted():
+            return result
+        if name == "scaled_dot_product_attention" and not result.is_nested:
+            return self._change(result)
+        if self._may_be_map(name, args, kwargs, result):
+            self._unconfirmed[id(result)] = result, result.shape
+        elif self._unconfirmed:
+            given = trees.tensors((args, kwargs))
+            for weights, shape in self._confirmed(name, given, result)[:1]:
+                order = _as_the_map(name, args, given, weights, result)
+                heads = result.permute(order)
+                if heads.shape[-2] == shape[-2] and heads.numel() == math.prod(shape[:-1]) * heads.shape[-1]:
+                    changed = self._change(heads.reshape(*shape[:-1], -1)).reshape(heads.shape)
+                    return changed.permute([order.index(axis) for axis in range(len(order))]).contiguous()
+        return result
+
+
+def _as_the_map(name: str, args: tuple[Any, ...], given: list[Tensor], weights: Tensor, result: Tensor) -> list[int]:
+    """The order of a product's axes that has the map's first, and the features last."""
+    order, place = [*range(result.ndim)], next(at for at, tensor in enumerate(given) if tensor is weights)
+    if name == "einsum" and isinstance(args[0], str) and "." not in args[0] and "->" in args[0]:
+        operands, made = args[0].replace(" ", "").split("->")
+        shared = [made.index(letter) for letter in operands.split(",")[place] if letter in made]
+        return [*shared, *(axis for axis in order if axis not in shared)]
+    is_on_the_right = (place == len(given) - 1) != (name == "__rmatmul__")
+    return [*order[:-2], order[-1], order[-2]] if is_on_the_right and name != "einsum" else order
+
+
+class AttentionTap(_FollowsSoftmax[AttentionMap]):
     """Finds maps in fused kernels, and in each softmax whose result goes on to weight other values.
 
     `wanted()` says whether a map is wanted at this point of the pass, and whether its gradient is.
@@ -43,7 +103,6 @@ class AttentionTap(OperationTap):
     ) -> None:
         super().__init__()
         self._wanted, self._found, self._addend = wanted, found, addend
-        self._unconfirmed: dict[int, tuple[Tensor, AttentionMap]] = {}
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_wanted, probe = self._wanted()
@@ -52,24 +111,15 @@ class AttentionTap(OperationTap):
         if name == "scaled_dot_product_attention":
             return self._beside_kernel(function, named_arguments(_FUSED_PARAMETERS, args, kwargs), probe)
         result = function(*args, **kwargs)
-        if name == "softmax" and result.ndim >= 3:
-            if named_arguments("input dim", args, kwargs).get("dim") in (-1, result.ndim - 1):
-                zero = zero_like(result) if probe else None
-                candidate = AttentionMap(result.detach().clone(), zero)
-                result = result if zero is None else result + self._addend(zero, result)
-                self._unconfirmed[id(result)] = result, candidate
+        if self._may_be_map(name, args, kwargs, result):
+            zero = zero_like(result) if probe else None
+            candidate = AttentionMap(result.detach().clone(), zero)
+            result = result if zero is None else result + self._addend(zero, result)
+            self._unconfirmed[id(result)] = result, candidate
         elif self._unconfirmed:
-            self._follow(name, trees.tensors((args, kwargs)), result)
-        return result
-
-    def _follow(self, name: str, given: list[Tensor], result: Any) -> None:
-        """Track a softmax through dropout, casts and reshapes, until a product confirms it."""
-        for tensor, candidate in [self._unconfirmed[id(t)] for t in given if id(t) in self._unconfirmed]:
-            if name in PRODUCTS:
-                self._unconfirmed = {at: held for at, held in self._unconfirmed.items() if held[1] is not candidate}
+            for _, candidate in self._confirmed(name, trees.tensors((args, kwargs)), result):
                 self._found(candidate)
-            elif isinstance(result, Tensor) and result.numel() >= tensor.numel():
-                self._unconfirmed[id(result)] = result, candidate
+        return result
 
     def _beside_kernel(self, kernel: Function, call: dict[str, Any], probe: bool) -> Tensor:
         query, key, value = call["query"], call["key"], call["value"]

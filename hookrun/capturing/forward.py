@@ -32,6 +32,7 @@ METADATA = (
     "layout",
     torch_private.VERSION,
 )
+NOT_REPLAYED = object()
 CallName = tuple[str, int]  # a layer, and which of its calls in a pass
 
 
@@ -61,6 +62,7 @@ class Tap:
     """Something done during one forward pass. Taps are told of each call to the layers in `at`, in their order."""
 
     at: Collection[str] = ()
+    rank = 0  # an engine puts taps of a lower rank first, nearer to torch, and those of a higher one last
 
     def attached(self, calls: "Calls") -> AbstractContextManager[Any]:
         """A context around the whole pass."""
@@ -69,6 +71,10 @@ class Tap:
     def enter(self, call: Call, given: Arguments) -> Arguments:
         """Returns the arguments that the layer gets."""
         return given
+
+    def replay(self, call: Call) -> Any:
+        """Returns the layer's output, if the layer need not run."""
+        return NOT_REPLAYED
 
     def computed(self, call: Call, output: Any) -> None:
         """Sees a layer's output before the model's own forward hooks do."""
@@ -117,7 +123,7 @@ def forward(model: Layers, batch: Batch, taps: Sequence[Tap] = ()) -> ForwardRes
     """Run the model on a batch with the taps on. They are all taken off again, however the pass ends."""
     if batch.is_whole and len(batch) > 1:
         raise ValueError("samples that a collate_fn made cannot share a batch")
-    calls = Calls(model, taps)
+    calls = Calls(model, taps, batch.exposed)
     with ExitStack() as stack:
         for context in model.contexts:
             stack.enter_context(context)
@@ -142,8 +148,9 @@ def forward(model: Layers, batch: Batch, taps: Sequence[Tap] = ()) -> ForwardRes
 class Calls:
     """Finds each call to a tapped layer, by whichever route it comes, and takes it through the taps."""
 
-    def __init__(self, model: Layers, taps: Sequence[Tap]) -> None:
-        self.model = model
+    def __init__(self, model: Layers, taps: Sequence[Tap], outputs: dict[str, Any] | None = None) -> None:
+        self.model, self._outputs = model, {} if outputs is None else outputs
+        self.exposed: Collection[str] = ()  # the layers whose outputs are kept there, once every tap has had them
         self.open: list[Call] = []  # those that have not returned yet, outermost first
         self.returned: list[CallName] = []
         self.borrowed: Mapping[str, str] = {}  # a layer, and the function that does its work with its weights
@@ -152,7 +159,7 @@ class Calls:
         for tap in taps:
             for layer in tap.at:
                 self._taps_at.setdefault(layer, []).append(tap)
-        self._counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._announced: str | None = None  # the layer whose forward is next, and needs no call of its own
 
     def attach(self, stack: ExitStack) -> None:
@@ -166,8 +173,8 @@ class Calls:
             stack.enter_context(_BorrowedCalls(self, borrowed, weights))
 
     def enter(self, layer: str, route: str, given: Arguments) -> Arguments:
-        call = Call(layer, self._counts[layer], route)
-        self._counts[layer] += 1
+        call = Call(layer, self.counts[layer], route)
+        self.counts[layer] += 1
         self.open.append(call)
         for tap in self._taps_at[layer]:
             given = tap.enter(call, given)
@@ -180,6 +187,8 @@ class Calls:
         self.returned.append((layer, call.number))
         for tap in self._taps_at[layer]:
             output = tap.leave(call, output)
+        if layer in self.exposed:
+            self._outputs[layer] = trees.map_tensors(Tensor.clone, output)
         return output
 
     def call_aside(self, layer: str, given: Arguments) -> Any:
@@ -207,6 +216,9 @@ class Calls:
                 args, kwargs = self.enter(layer, "forward", Arguments(args, kwargs))
                 return self.leave(layer, own_forward(*args, **kwargs))
             self._announced, call = None, self.open[-1]
+            for tap in self._taps_at[layer]:
+                if (output := tap.replay(call)) is not NOT_REPLAYED:
+                    return output
             output = own_forward(*args, **kwargs)
             for tap in self._taps_at[layer]:
                 tap.computed(call, output)

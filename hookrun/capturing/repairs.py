@@ -1,6 +1,6 @@
 """The changes under which a model's layers give up their tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -48,7 +48,12 @@ class Repairs(Tap):
     several: frozenset[str] = frozenset()  # layers with several outputs, one of which may be made from another
     aliased: frozenset[str] = frozenset()  # layers whose output the model relies on not being a copy
     unprobed: Mapping[str, Finding] = field(default_factory=dict)  # layers whose gradient cannot be had, and why
+    exposed: frozenset[str] = frozenset()  # layers that a target is read from
     once_nested: frozenset[Key] = frozenset()  # dense now that the fast path is off, and to be masked
+
+    @property
+    def at(self) -> Collection[str]:  # type: ignore[override]
+        return self.exposed
 
     def describe(self) -> dict[str, Any]:
         """What was changed, for the provenance."""
@@ -62,7 +67,7 @@ class Repairs(Tap):
 
     @contextmanager
     def attached(self, calls: Calls) -> Iterator[None]:
-        model, calls.borrowed = calls.model, self.borrowed
+        model, calls.borrowed, calls.exposed = calls.model, self.borrowed, self.exposed
         with ExitStack() as stack:
             stack.enter_context(torch_private.running_eagerly())
             for switch in self.switches:

@@ -1,5 +1,6 @@
-"""The taps that copy a layer's tensors, collect their gradients, replace them, and stop the pass."""
+"""The taps that copy a layer's tensors, collect their gradients, and note the path through the model."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hookrun.capturing.attention import AttentionMap, AttentionTap
+from hookrun.capturing.attention import AttentionMap, AttentionTap, HeadsTap
 from hookrun.capturing.forcing import READS
 from hookrun.capturing.forward import (
     METADATA,
@@ -27,7 +28,7 @@ from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments
 
 Wanted = Mapping[str, Collection[str]]  # the kinds of tensor to take, by layer
-_ATTENTION = frozenset({"attention", "attention_gradient"})
+_ATTENTION, _HEADS = frozenset({"attention", "attention_gradient"}), frozenset({"heads", "heads_gradient"})
 
 
 class Probe(NamedTuple):
@@ -83,7 +84,7 @@ class Recorder(Tap):
         addend: Callable[[Tensor, Tensor], Tensor] = lambda zero, _: zero,
         inspect_map: Callable[[Key, AttentionMap], object] = lambda *_: None,
     ) -> None:
-        self.at = self._wanted = wanted
+        self.at = self.wanted = wanted
         self._repairs, self._addend, self._inspect_map = repairs, addend, inspect_map
         self.values: dict[Key, Value] = {}
         self.probes: dict[Key, Probe] = {}
@@ -91,6 +92,7 @@ class Recorder(Tap):
         self._side_outputs: dict[Call, Any] = {}
         self._maps: dict[Call, list[AttentionMap]] = {}
         self._encoder_mask: Tensor | None = None
+        self._heads: Counter[Call] = Counter()
         self._stale = _StaleReads()
         self._thawed: dict[Call, list[Tensor]] = {}
 
@@ -120,9 +122,11 @@ class Recorder(Tap):
             for module in calls.model.model.modules() if self._repairs.once_nested else ():
                 if isinstance(module, nn.TransformerEncoder):
                     stack.callback(module.register_forward_pre_hook(self._note_mask, with_kwargs=True).remove)
-            if any(_ATTENTION.intersection(kinds) for kinds in self._wanted.values()):
+            if any(_ATTENTION.intersection(kinds) for kinds in self.wanted.values()):
                 stack.enter_context(AttentionTap(self._attention_wanted, self._add_map, self._addend))
-            if any("gradient" in self._wanted.get(layer, ()) for layer in self._repairs.sharing):
+            if any(_HEADS.intersection(kinds) for kinds in self.wanted.values()):
+                stack.enter_context(HeadsTap(lambda: bool(self._open_for(_HEADS)), self._keep_heads))
+            if any("gradient" in self.wanted.get(layer, ()) for layer in self._repairs.sharing):
                 stack.enter_context(self._stale)
             try:
                 yield
@@ -141,7 +145,7 @@ class Recorder(Tap):
         if whole:
             frozen = (p for p in self._calls.model[layer].parameters() if p.is_floating_point() and not p.requires_grad)
             self._thawed[call], copied = [parameter.requires_grad_() for parameter in frozen], True
-        if not (probed or copied or "input" in self._wanted[layer]):
+        if not (probed or copied or "input" in self.wanted[layer]):
             return given
 
         def each(key: Key, leaf: Any) -> Any:
@@ -203,11 +207,11 @@ class Recorder(Tap):
 
     def _wants_probe(self, layer: str, kind: str) -> bool:
         graph = torch.is_grad_enabled() or self._repairs.force_grad
-        return graph and kind in self._wanted[layer] and layer not in self._repairs.unprobed
+        return graph and kind in self.wanted[layer] and layer not in self._repairs.unprobed
 
     def _copy(self, key: Key, leaf: Any) -> Unwrapped:
         plain = unwrap(leaf, self._encoder_mask if key in self._repairs.once_nested else None)
-        if key.kind in self._wanted[key.layer]:
+        if key.kind in self.wanted[key.layer]:
             value = plain.copy()
             self.values[key] = value._replace(tensor=self._at_home(value.tensor))
         return plain
@@ -220,58 +224,29 @@ class Recorder(Tap):
         padding = named_arguments("src mask src_key_padding_mask", args, kwargs).get("src_key_padding_mask")
         self._encoder_mask = None if padding is None else padding == 0
 
-    def _attending(self) -> list[Call]:
-        return [call for call in self._calls.open if _ATTENTION.intersection(self._wanted.get(call.layer, ()))]
+    def _open_for(self, kinds: frozenset[str]) -> list[Call]:
+        return [call for call in self._calls.open if kinds.intersection(self.wanted.get(call.layer, ()))]
+
+    def _keep_heads(self, heads: Tensor) -> Tensor:
+        for call in self._open_for(_HEADS):
+            number, self._heads[call] = self._heads[call], self._heads[call] + 1
+            plain = self._copy(key := call.key(f"heads.{number}" if number else "heads"), heads)
+            heads = heads + self._probe(key, plain) if self._wants_probe(call.layer, "heads_gradient") else heads
+        return heads
 
     def _attention_wanted(self) -> tuple[bool, bool]:
-        calls = self._attending()
+        calls = self._open_for(_ATTENTION)
         return bool(calls), any(self._wants_probe(call.layer, "attention_gradient") for call in calls)
 
     def _add_map(self, found: AttentionMap) -> None:
-        for call in self._attending():
+        for call in self._open_for(_ATTENTION):
             self._maps.setdefault(call, []).append(found)
 
     def _keep_map(self, key: Key, found: AttentionMap) -> None:
         self.values[key] = Value(self._at_home(found.probabilities))
         self._inspect_map(key, found)
-        if found.zero is not None and "attention_gradient" in self._wanted[key.layer]:
+        if found.zero is not None and "attention_gradient" in self.wanted[key.layer]:
             self.probes[gradient_key(key)] = Probe(found.zero, Value)
-
-
-class Replace(Tap):
-    """Replaces inputs and outputs of layers by a function of themselves."""
-
-    def __init__(self, changes: Mapping[Key, Callable[[Tensor], Tensor]], repairs: Repairs) -> None:
-        self.at = {key.layer for key in changes}
-        self._changes, self._aliased = changes, repairs.aliased
-        self._given: dict[Call, dict[int, int]] = {}  # the version of each input, by id
-
-    @contextmanager
-    def attached(self, calls: Calls) -> Iterator[None]:
-        self._at_home = calls.model.at_home
-        yield
-
-    def enter(self, call: Call, given: Arguments) -> Arguments:
-        given = call.map_inputs(lambda key, leaf: self._replaced(key, leaf, in_place=False), given)
-        self._given[call] = {id(tensor): version(tensor) for tensor in trees.tensors(given)}
-        return given
-
-    def leave(self, call: Call, output: Any) -> Any:
-        given = self._given.pop(call)
-
-        def each(key: Key, leaf: Any) -> Any:
-            # The caller of a layer that works in place may ignore the result, and read its own tensor.
-            works_in_place = id(leaf) in given and version(leaf) != given[id(leaf)]
-            return self._replaced(key, leaf, works_in_place or call.layer in self._aliased)
-
-        return call.map_outputs(each, output)
-
-    def _replaced(self, key: Key, leaf: Any, in_place: bool) -> Any:
-        if key not in self._changes:
-            return leaf
-        plain = unwrap(leaf)
-        changed = self._changes[key](self._at_home(plain.data)).to(plain.data.device)
-        return plain.rebuild(plain.data.copy_(changed) if in_place else changed)
 
 
 class PathTrace(OperationTap):

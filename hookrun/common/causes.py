@@ -30,6 +30,7 @@ class Cause(NamedTuple):
     repaired: bool = False  # on a row that fired, the tensor is right
     not_called: bool = False  # on a skipped row, the layer never ran
     passes_strict: bool = False
+    fails_strict: bool = False  # even on a row that fired
     affects_maps: bool = False  # a map that is made from the tensor inherits the warning
     unrepeatable: bool = False  # the values follow from the batch or from chance, so no sample alone gives them
     detect: Callable[[Stored], str | None] | None = None  # gives the detail, if the cause holds for a stored tensor
@@ -53,6 +54,11 @@ def _zero_gradient(stored: Stored) -> str | None:
 def _not_finite(stored: Stored) -> str | None:
     samples = stored.tally.not_finite
     return f"It holds an infinity or a NaN for {samples} samples." if samples else None
+
+
+def _edit_unchanged(stored: Stored) -> str | None:
+    is_idle = stored.name == "edit" and not stored.tally.nonzero
+    return "The edit ran, and left every value of every sample as it was." if is_idle else None
 
 
 CAUSES = {
@@ -116,6 +122,10 @@ CAUSES = {
     "input_assumed": Cause(),
     "labels_assumed": Cause(),
     "lossy_picture": Cause(),
+    # What is to be said of an edit.
+    "edit_unchanged": Cause(fails_strict=True, detect=_edit_unchanged),
+    "edit_unreached": Cause(fails_strict=True),
+    "estimated": Cause(),
     "unknown": Cause(),
 }
 

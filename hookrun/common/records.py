@@ -14,6 +14,7 @@ SEQUENCES = ("token", "decoder_token", "word")  # the first axis of a packed arr
 INDEX_GROUPS = tuple(f"{name}s" for name in SEQUENCES)
 MASKS = "masks"  # an attribute: the mask in `samples` of each axis after the first, where not all follow `mask`
 _VALUE_KINDS = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
+_VALUE_KINDS["heads_gradient"] = "heads"  # each head's own result, which only edits ask for
 GRADIENT_KINDS = tuple(_VALUE_KINDS)
 
 Identity = tuple[str, int | None, str]  # a sample's id, label and digest

@@ -12,6 +12,8 @@ from typing import Any
 
 from hookrun.common import checks
 from hookrun.common.checks import Check, InvalidValue, either, flag, list_of, one_of, one_or_list, whole
+from hookrun.common.messages import did_you_mean
+from hookrun.common.targets import check_target
 
 TENSORS = ("input", "activation", "gradient", "input_gradient", "attention", "attention_gradient")
 AXES = ("channel", "time", "depth", "height", "width", "token", "feature", "head", "query", "key", "window")
@@ -189,6 +191,52 @@ class Modes:
     force_grad: bool = key(False, flag, "false; true goes through no_grad() and detach()")
 
 
+EDITS = ("none", "zero", "mean", "patch", "add", "scale", "custom")
+_POSITIONS = "all, last, a number, a slice such as 1:, response, or a column whose text is in the sample's"
+_NUMBERS = list_of(whole(0), distinct=True)
+
+
+@dataclass
+class ChangeConfig:
+    kind: str = key("none", one_of(*EDITS), "")
+    layer: Any = key(
+        None, list_of(checks.text, distinct=True), "patterns, as layers takes them", Trait.NAME_LIST | Trait.LIST
+    )
+    site: str = choice("output", "input")
+    unit: list[int] | None = key(None, _NUMBERS, "channels or features: a number or a list")
+    head: list[int] | None = key(None, _NUMBERS, "heads of the layer's attention, before the output projection")
+    at: str = key("all", checks.text, _POSITIONS, Trait.NAME)
+    source: str | None = key(None, checks.text, "for patch: a column of other inputs, or a second dataset", Trait.NAME)
+    vector: str | None = key(None, checks.path, "for add: a file of one vector", Trait.PATH)
+    scale: float = key(1.0, checks.number, "for add and scale: 1")
+    factory: str | None = key(None, checks.function, "for custom: file.py:fn, as fn(tensor, batch)", Trait.FUNCTION)
+
+
+def _further_edit(value: Any) -> dict[str, Any]:
+    checked = vars(ChangeConfig())
+    for name, item in checks.mapping(value).items():
+        if name not in checked:
+            raise InvalidValue(f"mappings of {', '.join(checked)}", did_you_mean(name, checked, 1))
+        try:
+            checked[name] = checked[name] if item is None else KEYS[f"edit.{name}"].check(item)  # type: ignore[misc]
+        except InvalidValue as invalid:
+            raise InvalidValue(f"mappings whose {name} is {invalid.expected}", invalid.hint) from None
+    return checked
+
+
+@dataclass
+class EditConfig(ChangeConfig):
+    freeze: Any = key(
+        None, list_of(checks.text, distinct=True), "layers held at their unedited outputs", Trait.NAME_LIST | Trait.LIST
+    )
+    estimate: bool = key(False, flag, "false; true gives gradient times change, from one backward pass")
+    also: Any = key(None, list_of(_further_edit), "a list of further edits, with kind for edit", Trait.LIST)
+
+
+def _lens(value: Any) -> bool | str:
+    return flag(value) if str(value).lower() in ("true", "false") else checks.text(value)
+
+
 @dataclass
 class Config:
     model: ModelConfig = section(
@@ -226,9 +274,18 @@ class Config:
     modes: Modes = section(Modes, "default, train, unfused", Trait.GROUP)
     target: int | str = key(
         "predicted",
-        either(one_of("predicted", "label", "loss", "sum"), whole(0), checks.function),
-        "predicted, label, loss, sum, a class index, file.py:fn",
+        check_target,
+        "predicted, label, loss, sum, a class's index or name, logit(X), logprob(X), logit(X)-logit(Y), unit(LAYER:N), "
+        "file.py:fn",
         Trait.FUNCTION | Trait.PER_RUN,
+    )
+    positions: str = key("all", checks.text, _POSITIONS, Trait.NAME)
+    edit: EditConfig = section(EditConfig, ", ".join(EDITS), Trait.GROUP | Trait.PER_RUN)
+    lens: bool | str = key(
+        False,
+        _lens,
+        "false; true reads each of layers through the rest of the model; or a layer",
+        Trait.NAME | Trait.PER_RUN,
     )
     reduce: str = key(
         "none",

@@ -36,11 +36,14 @@ class ReportRow(NamedTuple):
     @property
     def why_skipped(self) -> str:
         what = f"{self.tensor} of {self.layer}" if self.layer else self.tensor
-        return f"The {what} was skipped ({self.cause}). {self.detail} Fix: {self.fix or 'none known.'}"
+        outcome = "was skipped" if self.status == "skipped" else "did nothing"
+        return f"The {what} {outcome} ({self.cause}). {self.detail} Fix: {self.fix or 'none known.'}"
 
     @property
     def fails_strict(self) -> bool:
-        return self.status == "skipped" and not any(cause.passes_strict for cause in causes_in(self.cause))
+        causes = causes_in(self.cause)
+        is_missing = self.status == "skipped" and not any(cause.passes_strict for cause in causes)
+        return is_missing or any(cause.fails_strict for cause in causes)
 
     @property
     def outcome(self) -> str:

@@ -163,9 +163,34 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "generate.temperature has no effect, since nothing is generated. Set generate.max_new_tokens=."
     if config.generate.max_new_tokens and config.dataset.decoder_column:
         yield "generate and dataset.decoder_column both give the decoder its text. Remove one."
+    if config.generate.max_new_tokens and config.edit.kind != "none":
+        yield "generate cannot be combined with an edit. Remove one."
+    yield from _edit_conflicts(config)
     if config.metrics and not config.attribution:
         yield "metrics measure attribution maps. Add a method, such as attribution=[gradcam]."
     if config.shard is not None and config.shard >= config.shards:
         yield f"shard={config.shard} needs shards={config.shard + 1} or more: shards are counted from 0."
     if config.shard is not None and not config.output:
         yield "shard= needs output=, the same for every shard, so that they find each other's work."
+
+
+def _edit_conflicts(config: Config) -> Iterator[str]:
+    edit = config.edit
+    if edit.kind == "none":
+        return
+    for change in (vars(edit), *edit.also):
+        kind = change["kind"]
+        needed = {"patch": "source", "add": "vector", "custom": "factory"}.get(kind)
+        if kind == "none":
+            yield "Each of edit.also needs a kind, as in edit.also=[{kind:zero,layer:blocks.0}]."
+        for name in ("layer", needed):
+            if name and not change[name]:
+                yield f"edit={kind} needs edit.{name}=: {KEYS[f'edit.{name}'].help.removeprefix(f'for {kind}: ')}."
+        if change["head"] is not None and change["site"] == "input":
+            yield "edit.head is a head's result, and edit.site=input the layer's input. Remove one."
+        if [] in (change["head"], change["unit"]):
+            yield "An empty edit.head or edit.unit would edit nothing. Give numbers, or leave it out for all."
+    if edit.estimate and (config.tensors or config.attribution or config.lens or edit.freeze):
+        yield "edit.estimate runs no edited model, so it takes hook=none, and no attribution, lens or edit.freeze."
+    if edit.estimate and config.modes.no_grad is True:
+        yield "edit.estimate needs gradients, which modes.no_grad=true turns off."

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from hookrun.common.schema import KEYS, Config, Run, names_function
+from hookrun.common.targets import is_function
 from hookrun.config.composer import Composer
 from hookrun.config.keys import GROUPS, Values, disable_interpolation, map_text
 from hookrun.config.overrides import Setting, parse_argument
@@ -101,7 +102,9 @@ def _foreign_code(config: Config) -> Iterator[str]:
     yield from (f"{name}.factory={factory}" for name, factory in factories.items() if factory)
     if names_function(config.reduce):
         yield f"reduce={config.reduce}"
-    if ":" in str(config.target):
+    for factory in filter(None, (config.edit.factory, *(each["factory"] for each in config.edit.also))):
+        yield f"edit.factory={factory}"
+    if is_function(config.target):
         yield f"target={config.target}"
     yield from (f"attribution=[{name}]" for name in config.attribution if ":" in name)
     if config.model.trust_remote_code:

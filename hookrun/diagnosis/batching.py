@@ -17,6 +17,7 @@ from hookrun.diagnosis.volumes import VolumeNamer, find_volume
 from hookrun.tensors.axes import Axes, Layout
 
 Batches = dict[tuple[int, ...], Value]  # by the order of the examples in each
+_BY_HEAD = ("attention", "heads")
 
 COUPLED = Finding("samples_coupled", "A sample's values depend on the rest of its batch.")
 RANDOM = Finding("random", "It depends on random numbers, which follow from the seed and the batch size.")
@@ -86,7 +87,7 @@ class BatchAxisCheck:
             return found if by_chance or found.alone else self._beside_unlike(key, found, singles[0])
         if self._error_when_sorted(singles, batches) <= min(self._tolerance, error / 20):
             return BatchAxis(layout, [_REORDERED], alone=True)
-        if by_chance or (trials.draws and key.kind == "attention"):
+        if by_chance or (trials.draws and key.kind in _BY_HEAD):
             if self._partner_matters(layout, batches):
                 found.findings.append(COUPLED)
             elif not by_chance:
@@ -151,9 +152,9 @@ class BatchAxisCheck:
             if moving := [axis for axis in range(len(shape)) if any(size[axis] != shape[axis] for size in sizes)]:
                 motion = replace(motion, picture=moving) if self._namer.picture else replace(motion, sequence=moving)
         axes = self._namer.name_axes(
-            shape, motion, key.kind == "attention", layout.folded, lambda at: trials.following.is_local(key, view, at)
+            shape, motion, key.kind in _BY_HEAD, layout.folded, lambda at: trials.following.is_local(key, view, at)
         )
-        is_declared = key.kind != "attention" and len(self._namer.declared_axes) in (
+        is_declared = key.kind not in _BY_HEAD and len(self._namer.declared_axes) in (
             len(shape),
             len(shape) - layout.folded,
         )
@@ -164,6 +165,8 @@ class BatchAxisCheck:
             axes = replace(axes, names=tuple(swapped.get(name, name) for name in axes.names), transposed=True)
         elif self._is_sound(axes):
             axes = replace(axes, names=tuple("channel" if n == "head" else n for n in axes.names), over_time=True)
+        if key.kind == "heads":
+            axes = replace(axes, names=(*axes.names[:-2], "token", "feature"), prefix=0, grid=None)
         if value.sizes is not None and len(shape) >= 1 and not self._namer.declared_axes:  # nested or packed
             names = ("token", *["feature" if len(shape) == 2 else ""] * (len(shape) - 1))
             axes = replace(axes, names=names, positions_known=True, prefix=0, grid=None)
@@ -249,7 +252,7 @@ def _alone_layout(singles: list[Value], batches: list[Value]) -> Layout:
 
 
 def _moved(key: Key, layout: Layout) -> list[Finding]:
-    if (layout.axis == 0 and not layout.folded) or (key.kind == "attention" and len(layout.row_shape) == 3):
+    if (layout.axis == 0 and not layout.folded) or (key.kind in _BY_HEAD and len(layout.row_shape) == 3):
         return []
     if layout.folded:
         return [Finding("batch_axis", f"The samples are folded into axis {layout.axis}; the fold is stored as axis 1.")]

@@ -31,7 +31,7 @@ from hookrun.diagnosis.ops import PlainRun, trace_ops
 from hookrun.diagnosis.samples import SamplePlaces, find_samples
 from hookrun.diagnosis.volumes import find_volume
 from hookrun.tensors import trees
-from hookrun.tensors.targets import Readout
+from hookrun.tensors.targets import Readout, Unit
 
 GRAPH_OFF = Finding("no_grad", "modes.no_grad=true turns the graph off.", "modes.no_grad=auto", skips=True)
 _NOT_FLOAT = Finding(
@@ -56,6 +56,8 @@ def diagnose(dry: DryRuns, request: DiagnosisRequest) -> Diagnosis:
 
     plain = _run_as_it_came(dry, request.modes.no_grad, differentiates)
     firing = check_firing(dry, plain, values_wanted, request.modes.fast_path, differentiates)
+    exposed = frozenset(target.layer for target in request.targets if isinstance(target, Unit))
+    firing = firing._replace(repairs=replace(firing.repairs, exposed=exposed))
     readouts = [plain.ops.heads.readout(plain.ops.output, target, request, dry) for target in request.targets]
     places = find_samples(dry, plain, values_wanted, firing.repairs, readouts, differentiates, request)
 
@@ -78,6 +80,7 @@ def diagnose(dry: DryRuns, request: DiagnosisRequest) -> Diagnosis:
         places.batching,
         _model_facts(dry, plain, places),
         firing.returned,
+        stores_target=request.stores_target,
         stop_after=firing.returned[-1] if may_stop else None,
     )
 
@@ -168,6 +171,7 @@ def _model_facts(dry: DryRuns, plain: PlainRun, places: SamplePlaces) -> ModelFa
         leads_with_summary=places.leads_with_summary,
         has_fast_path=ops.uses_multihead,
         attends=tuple(ops.fused),
+        last_leaf=next((dry.layers.name_of(m) for m in reversed(ops.called.values()) if not [*m.children()]), None),
         largest_bytes=ops.largest_bytes // len(plain.samples),
     )
 
@@ -183,7 +187,7 @@ def _by_tensor(
     findings: Findings = {}
     for layer, kinds in wanted.items():
         common = [by_layer[layer]] if layer in by_layer else []
-        for kind in (kind for kind in TENSORS if kind in kinds):
+        for kind in (kind for kind in (*TENSORS, "heads", "heads_gradient") if kind in kinds):
             keys = [key._replace(name=kind + key.path) for key in by_kind.get((layer, value_kind(kind)), [])]
             for key in keys:
                 findings[key] = [f for f in common + known.get(key, []) if _concerns(f, kind, kinds)]
@@ -200,7 +204,7 @@ def _concerns(finding: Finding, kind: str, kinds: Iterable[str]) -> bool:
 
 
 def _no_tensor(layer: str, kind: str, attending: Sequence[str]) -> Finding:
-    if value_kind(kind) != "attention":
+    if value_kind(kind) not in ("attention", "heads"):
         side = "is given" if value_kind(kind) == "input" else "returns"
         return Finding("no_tensor", f"The layer {side} no tensor.", "Choose the layer before or after it.", True)
     nearest = max(reversed(attending), key=lambda other: _shared_parts(layer, other), default=None)

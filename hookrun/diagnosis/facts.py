@@ -84,6 +84,7 @@ class ModelFacts:
     leads_with_summary: bool = False  # every text starts with one token, whose values depend on the rest
     has_fast_path: bool = False  # torch's own for attention, which a tap on operations would close
     attends: tuple[str, ...] = ()  # the layers that call a fused attention kernel themselves
+    last_leaf: str | None = None  # the last layer to run that has none within it, such as a language model's head
     largest_bytes: int = 0  # of any tensor that it makes, for each sample
 
 
@@ -96,6 +97,7 @@ class Diagnosis:
     model: ModelFacts = field(default_factory=ModelFacts)
     returned: tuple[CallName, ...] = ()  # the calls to the layers asked for, in the order in which they end
     stop_after: CallName | None = None  # the call after which none of those layers runs
+    stores_target: bool = False  # it is read even where no gradient is taken
     examined: bool = True  # False where the model could not be run on parts of the user's batch
 
     @property

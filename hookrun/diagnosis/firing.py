@@ -39,7 +39,7 @@ class Firing(NamedTuple):
 def check_firing(dry: DryRuns, plain: PlainRun, wanted: Wanted, fast_path: bool | str, differentiates: bool) -> Firing:
     """Put plain hooks on the layers, find why some are silent, and try again with the repairs."""
     # Watching for attention turns torch's fast path off, and would hide what a plain hook meets on it.
-    unwatched = {layer: {*kinds} - {"attention"} for layer, kinds in wanted.items()}
+    unwatched = {layer: {*kinds} - {"attention", "heads"} for layer, kinds in wanted.items()}
     first_wanted = unwatched if plain.ops.uses_multihead else wanted
     seen = first = _run_with_hooks(dry, plain, first_wanted, plain.repairs)
     called = {layer for layer, _ in first.returned}

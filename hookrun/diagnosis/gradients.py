@@ -13,9 +13,10 @@ from hookrun.capturing.forcing import Cut, ForceGradients
 from hookrun.capturing.forward import Call, Tap, forward
 from hookrun.capturing.hooks import Hook, TensorHooks, installed_hooks, lifted
 from hookrun.capturing.repairs import Repairs
-from hookrun.capturing.taps import Recorder, Replace, Wanted
+from hookrun.capturing.replacing import Replace
+from hookrun.capturing.taps import Recorder, Wanted
 from hookrun.capturing.torch_private import is_overwritten_saved_tensor
-from hookrun.capturing.values import Value
+from hookrun.capturing.values import Unwrapped, Value
 from hookrun.common.causes import Finding
 from hookrun.common.records import GRADIENT_KINDS, Key, Noted, value_key, value_kind
 from hookrun.diagnosis.dry import DryRuns, ModelRaised, culprits, difference, output_moved
@@ -299,7 +300,7 @@ class _GradientCheck:
                         return True
             return False
 
-        used = culprits([key for key in keys if key.kind != "attention_gradient"], matters)
+        used = culprits([key for key in keys if key.kind in ("gradient", "input_gradient")], matters)
         for key in keys:
             if key in used and key not in probed:
                 yield key, _NO_PROBE
@@ -329,7 +330,8 @@ class _GradientCheck:
             yield from ((key, finding) for key in changed_without([hook]))
 
 
-def _nudge(scale: float, tensor: Tensor) -> Tensor:
+def _nudge(scale: float, plain: Unwrapped) -> Tensor:
     """Unevenly, and at its largest by more than any rounding, threshold or argmax after it can hide."""
+    tensor = plain.data
     wobble = torch.arange(1, tensor.numel() + 1, device=tensor.device).square().sin().reshape(tensor.shape)
     return tensor + (scale * wobble * (1 + tensor.detach().abs().nan_to_num(0, 0, 0).mean())).to(tensor.dtype)

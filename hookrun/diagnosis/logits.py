@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hookrun.diagnosis.dry import DryRuns
 from hookrun.diagnosis.facts import DiagnosisRequest
 from hookrun.tensors import trees
-from hookrun.tensors.targets import Readout, Target
+from hookrun.tensors.targets import Formula, Readout, Target
 
 _LOGIT_NAMES = ("logits", "out", "output", "outputs", "prediction", "predictions", "pred")
 _PROJECTIONS = {"linear", "bilinear", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum"}
@@ -53,9 +53,9 @@ class Heads:
             if declared is None and getattr(model, "num_classes", None) == 0:
                 declared = False
             if declared is None:
-                is_said = paths[0].endswith("logits") or target in ("label", "loss")
+                is_said = paths[0].endswith("logits") or target in ("label", "loss", "next_token_loss")
                 declared = is_said or self._are_logits(paths[0], tensor, dry.examples[0].inputs)
-            if declared or isinstance(target, int):  # an index is meant, whatever it indexes
+            if declared or isinstance(target, int | Formula):  # an index is meant, whatever it indexes
                 labels = getattr(getattr(model, "config", None), "num_labels", None)
                 is_squashed = self._made_by.get(tensor) in ("softmax", "sigmoid")
                 return Readout(target, paths[0], probabilities=is_squashed, no_object=labels == tensor.shape[-1] - 1)

@@ -18,9 +18,10 @@ from hookrun.diagnosis.dry import DryRuns, difference
 from hookrun.diagnosis.facts import Batching, DiagnosisRequest, TensorFacts
 from hookrun.diagnosis.ops import OpTrace, PlainRun, trace_ops
 from hookrun.diagnosis.trials import Trials, Values
+from hookrun.errors import BadInput
 from hookrun.tensors.axes import Axes, Layout
 from hookrun.tensors.batch import MAIN
-from hookrun.tensors.targets import Readout
+from hookrun.tensors.targets import Readout, Unit
 
 _SHARED = Finding("no_batch_axis", "It has no sample axis, and is the same for every sample; each row is a copy.")
 _NOT_APART = Finding(
@@ -85,6 +86,8 @@ def find_samples(
     findings += [(gradient_key(key), COUPLED) for key, each in taken.items() if each.layout.shared]
 
     layouts = {key.path: each.layout for key, each in found.items() if key.kind == "output" and not key.layer}
+    for unit in (readout.target for readout in readouts if isinstance(readout.target, Unit)):
+        layouts[unit.layer] = found[_unit_key(unit, found)].layout
     placed: list[Readout] = []
     spread: dict[object, Noted] = {}
     for readout, outputs in zip(readouts, read, strict=True):
@@ -133,8 +136,25 @@ def _target_key(number: int) -> Key:
     return Key("", number, "target")
 
 
+def _unit_key(unit: Unit, found: dict[Key, BatchAxis]) -> Key:
+    keys = [key for key in found if (key.layer, key.kind) == (unit.layer, "activation")]
+    if not keys or any(key.call for key in keys):
+        how = "is called several times a pass" if keys else "gives no tensor on the first samples"
+        raise BadInput(f"target={unit}: that layer {how}. Name one that `hookrun layers` shows with one call.")
+    layout = found[keys[0]].layout
+    if (dim := layout.axes.unit) is None:
+        raise BadInput(
+            f"target={unit}: hookrun cannot tell the units in {layout.describe()}. Name the axes with axes=."
+        )
+    if unit.number >= layout.row_shape[dim - 1]:
+        raise BadInput(f"target={unit}: that layer has the units 0 to {layout.row_shape[dim - 1] - 1}.")
+    return keys[0]
+
+
 def _outputs_read(number: int, readout: Readout, found: dict[Key, BatchAxis], values: Values) -> list[BatchAxis]:
     """The tensors that a target is taken from."""
+    if isinstance(readout.target, Unit):
+        return [found[_unit_key(readout.target, found)]]
     if callable(readout.target):
         return [found[key]] if (key := _target_key(number)) in found else []
     if readout.target != "sum":

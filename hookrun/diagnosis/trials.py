@@ -90,7 +90,7 @@ class Trials:
         flow = self._random_flow
         if key.kind == "target":
             return any(not each.layer for each in flow.keys)
-        return (key.layer, key.call) in flow.attending if key.kind == "attention" else key in flow.keys
+        return (key.layer, key.call) in flow.attending if key.kind in ("attention", "heads") else key in flow.keys
 
     def second_call(self, key: Key) -> str | None:
         """`stateful` if a second call gives other values, or `unrepeatable` if it does so after a reset too."""

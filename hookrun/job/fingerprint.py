@@ -25,6 +25,7 @@ _DIGESTS = {
     "target": "the target function differs",
     "attribution": "an attribution function, or a file among its options, was edited",
     "reduce": "the function of `reduce` differs",
+    "edit": "an edit's function, vector or second dataset differs",
     "code": "the file of the model's factory, or of the preprocessing, was edited",
     "data": "the data differs: samples were added, removed, renamed or changed",
 }
@@ -50,6 +51,7 @@ def pass_fingerprints(planned: Pass) -> dict[int, Fingerprint]:
             "target": provenance["target_sha256"],
             "attribution": provenance["attribution_sha256"],
             "code": [provenance["model"].get(f"{key}_sha256") for key in ("factory", "preprocess_factory")],
+            "edit": provenance["edit_sha256"],
             "sources": provenance["sources_sha256"],
             "data": planned.setup.samples.fingerprint(),
             "example": sketch,

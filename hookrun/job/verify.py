@@ -12,6 +12,7 @@ from hookrun.common.causes import causes_in
 from hookrun.common.messages import log, some
 from hookrun.common.records import Column, Key, RunIndex, RunRecord
 from hookrun.common.schema import Run
+from hookrun.common.targets import is_function
 from hookrun.common.verdicts import site_name
 from hookrun.errors import BadInput
 from hookrun.job.fingerprint import changed_samples, stored_positions, stored_samples
@@ -68,7 +69,7 @@ def _as_it_ran(run: Run, stored: RunResults) -> Run:
     stand_ins = {
         "model": ("model.factory=file.py:fn", config.model.factory or config.model.name),
         "dataset": ("dataset.path=", config.dataset.path or config.dataset.factory),
-        "target": ("target=file.py:fn", ":" in str(config.target)),
+        "target": ("target=file.py:fn", is_function(config.target)),
     }
     for name in provenance.get("supplied", ()):
         if name in stand_ins and not stand_ins[name][1]:

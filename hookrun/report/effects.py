@@ -30,8 +30,8 @@ class Effect:
 
     @property
     def causes(self) -> str:
-        """Why the edit was skipped, in any of its layers."""
-        skipped = (row for row in self.run.rows if row.tensor == "edit" and row.status == "skipped")
+        """Why the edit did nothing, in any of its layers."""
+        skipped = (row for row in self.run.rows if row.tensor == "edit" and row.fails_strict)
         return ", ".join(dict.fromkeys(row.cause for row in skipped))
 
     @property

@@ -16,6 +16,7 @@ from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.batching import COUPLED, RANDOM, UNREPEATABLE
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError
+from hookrun.runner.edits import Edit
 from hookrun.runner.engine import BatchResult, Engine, Strategy
 from hookrun.runner.setup import Setup
 from hookrun.tensors.batch import Batch, Sample
@@ -64,6 +65,7 @@ class Audit:
         self._shapes: set[Hashable] = set()
         self._paths: dict[Hashable, list[Hashable]] = {}
         self._extremes: dict[Hashable, tuple[float, float, tuple[int, ...]]] = {}  # the first value, the record, whose
+        self.edit_errors: dict[int, float] = {}  # the largest, of each sample whose edited rows were checked
         self._held: dict[int, _Claim] = {}
         self._unrepeatable = {
             (variant, key)
@@ -121,6 +123,35 @@ class Audit:
         for index in self._held.keys() - extreme:
             self._held.pop(index, None)
         return errors
+
+    def edits_to_check(self, edits: Sequence[Edit], batch: Batch) -> dict[Edit, list[int]]:
+        """The places in the batch to check under each edit: of a large sweep, one sample under a seeded few."""
+        places = [place for place, sample in enumerate(batch.samples) if sample.index in self._chosen]
+        if not (self._is_auto and places):
+            return dict.fromkeys(edits, places)
+        draws = random.Random(f"{self._setup.config.seed} {batch.samples[0].index}")
+        some = draws.sample(
+            [*edits], min((32 if _is_small(self._setup, self._diagnosis) else 1) + len(edits) // 48, len(edits))
+        )
+        return {edit: [draws.choice(places)] for edit in some}
+
+    def check_edit(
+        self, results: Sequence[BatchResult], position: int, reference: Sequence[BatchResult], strategy: Strategy
+    ) -> None:
+        """Compare an edited row with that of a plain edited pass of its sample alone."""
+        errors = self._errors(_rows(results, position), _rows(reference, 0))
+        sample = results[0].batch.samples[position]
+        if not (faulty := self._beyond_rounding(errors, strategy)):
+            self.edit_errors[sample.index] = max([self.edit_errors.get(sample.index, 0), *errors.values()])
+        elif strategy.shortcuts or not self._setup.keeps_batch:
+            blame, remedy = ("a shortcut", "without") if strategy.shortcuts else ("its batch", "alone")
+            reason = (
+                f"The audit found that {blame} changed an edited row of {sample.id!r}, so all are computed {remedy}."
+            )
+            raise Misled(Caution(NO_SHORTCUTS if strategy.shortcuts else ALONE, reason))
+        else:
+            for variant, key in faulty:
+                results[variant].findings.setdefault(key, []).append(COUPLED)
 
     def finish(self, engine: Engine) -> tuple[dict[int, float], list[Finding]]:
         """Check the extremes, which are known only now."""
@@ -180,7 +211,7 @@ class Audit:
         if len(claim.batch) == 1 and not strategy.has_shortcuts:
             return 0.0, {}
         is_whole = sample.index in self._firsts or not self._is_auto
-        plain = replace(strategy, shortcuts=False) if is_whole else replace(strategy, rewrites=None)
+        plain = replace(strategy, shortcuts=False) if is_whole else replace(strategy, rewrites=None, head=None)
         predicted = None if claim.predicted is None else claim.predicted[claim.position, None]
         with contents_kept(self._setup.dry.hook_variables):
             try:
@@ -242,8 +273,11 @@ class Audit:
 def _seeded_count(setup: Setup, diagnosis: Diagnosis) -> int:
     """All of a small dataset, and of a large one a few in a thousand."""
     total = len(setup.samples)
-    is_small = setup.model_bytes < 8 << 20 and diagnosis.model.largest_bytes < 1 << 20
-    return (4096 if is_small else 256) // total + total // 500 + 1
+    return (4096 if _is_small(setup, diagnosis) else 256) // total + total // 500 + 1
+
+
+def _is_small(setup: Setup, diagnosis: Diagnosis) -> bool:
+    return setup.model_bytes < 8 << 20 and diagnosis.model.largest_bytes < 1 << 20
 
 
 def _rows(results: Sequence[BatchResult], position: int) -> Rows:

@@ -1,18 +1,20 @@
 """The real forward and backward passes, checked against what the dry runs led us to expect."""
 
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
-from hookrun.capturing.forward import CallName, Tap, forward
+from hookrun.capturing.forward import CallName, ForwardResult, Tap, forward
 from hookrun.capturing.layers import Layers
 from hookrun.capturing.repairs import Repairs
+from hookrun.capturing.replay import LastPosition, Memory
 from hookrun.capturing.restore import ModelState, contents_kept
 from hookrun.capturing.rewrites import Rewrites
 from hookrun.capturing.taps import PathTrace, Recorder, Wanted
@@ -31,8 +33,14 @@ from hookrun.runner.setup import Setup
 from hookrun.runner.stopping import WholePasses
 from hookrun.tensors.axes import Axes, Layout, SampleTensor
 from hookrun.tensors.batch import Batch, Sample
+from hookrun.tensors.continuations import continued, generated_input
 from hookrun.tensors.inputs import collate, stripped
 from hookrun.tensors.seeding import generator_states, sample_seed, seeded
+from hookrun.tensors.targets import Formula
+
+if TYPE_CHECKING:
+    from hookrun.runner.edits import Edit
+    from hookrun.runner.variants import Variants
 
 _MISPLACED = Finding(
     "batch_axis", "In a later batch its rows did not follow their samples, which were then run one at a time."
@@ -50,13 +58,14 @@ class Strategy:
     half: bool = False
     rewrites: Rewrites | None = None
     stop_after: CallName | None = None  # where it is set, the pass gives no predictions
-    shortcuts: bool = True  # False turns off the rewrites and the early stop
+    head: str | None = None  # a language model's, which is applied only at the position that is read
+    shortcuts: bool = True  # False turns off the rewrites, the early stop and the head's
     strips: bool = True  # a sample alone is run without its padding
     seed_offset: int = 0
 
     @property
     def has_shortcuts(self) -> bool:
-        return self.shortcuts and bool(self.rewrites or self.stop_after)
+        return self.shortcuts and bool(self.rewrites or self.stop_after or self.head)
 
     def with_caution(self, level: int, diagnosis: Diagnosis) -> "Strategy":
         is_alone = level >= ALONE and diagnosis.batching.accepts_batch_of_one
@@ -83,10 +92,23 @@ class BatchResult:
     path: Hashable = None  # the lines of the model that ran, where values steer it
     drew: bool = False  # random numbers
     shared: dict[object, Any] = field(default_factory=dict)  # work that several outputs need
+    taps: Sequence[Tap] = ()  # those that the caller added to its pass
+    edit: "Edit | None" = None
+    edited: dict[Key, Tensor] = field(default_factory=dict)  # the norm of the edit's change to each sample
+    edit_taps: Callable[[Tensor | None], list[Tap]] = lambda _: []  # which make the edit again, in some of the samples
+    variants: "Variants | None" = None  # the other edits of its batch
+    classes: Tensor | None = None  # those that the unedited model predicted
 
     @property
     def predicted(self) -> Tensor | None:
-        return None if self.scores is None else self.scores.argmax(1)
+        """The classes that `target=predicted` is about."""
+        return self.classes if self.classes is not None or self.scores is None else self.scores.argmax(1)
+
+    def part(self, rows: slice, batch: Batch) -> "BatchResult":
+        scores, target = (None if each is None else each[rows] for each in (self.scores, self.target))
+        return BatchResult(
+            batch, self.variant, {key: each.part(rows) for key, each in self.tensors.items()}, scores, target
+        )
 
     def keys(self, layer: str, kind: str) -> list[Key]:
         """The tensors of one kind that a layer gave."""
@@ -146,13 +168,15 @@ class Engine:
     def first_example(self) -> list[BatchResult]:
         return next(self.record(self.first_samples))
 
-    def record(self, samples: Sequence[Sample]) -> Iterator[list[BatchResult]]:
+    def record(
+        self, samples: Sequence[Sample], taps: Callable[[], Sequence[Tap]] = tuple, wanted: Wanted | None = None
+    ) -> Iterator[list[BatchResult]]:
         """The results of each variant, for as few batches as give these samples' tensors right."""
         while samples:
             part = samples[: self.strategy.batch_limit]
             try:
-                results = self._run_as_it_can(part)
-                self._check_order(results)
+                results = self._run_as_it_can(part, taps(), wanted)
+                self._check_order(results, wanted)
             except Exception as error:
                 self.strategy = self._after(error, part)
                 continue
@@ -165,30 +189,51 @@ class Engine:
     def batch(self, samples: Sequence[Sample], strips: bool = True) -> Batch:
         return self.placement.place(collate(samples, self.setup.dry.inputs, strips))
 
+    def rebuilt(self, batch: Batch) -> Batch:
+        """With inputs of its own, since the model may write to them."""
+        return self.batch((batch.stored or batch).samples, strips=batch.stored is not None)
+
     def run(
-        self, samples: Sequence[Sample], strategy: Strategy, predicted: Tensor | None = None, taps: Sequence[Tap] = ()
+        self,
+        samples: Sequence[Sample],
+        strategy: Strategy,
+        predicted: Tensor | None = None,
+        taps: Sequence[Tap] = (),
+        wanted: Wanted | None = None,
     ) -> list[BatchResult]:
-        """One forward pass, and a backward pass for each variant. `predicted` fixes the classes of that target."""
-        results = self.run_batch(self.batch(samples, strategy.strips), strategy, predicted, taps)
+        """One forward pass, and a backward pass for each target. `predicted` fixes the classes of that target."""
+        return self.run_batch(self.batch(samples, strategy.strips), strategy, predicted, taps, wanted)
+
+    def run_batch(
+        self,
+        batch: Batch,
+        strategy: Strategy,
+        predicted: Tensor | None = None,
+        taps: Sequence[Tap] = (),
+        wanted: Wanted | None = None,
+    ) -> list[BatchResult]:
+        """`wanted` are the tensors to record, where they are fewer than the engine's."""
+        wanted = self.wanted if wanted is None else wanted
+        results = self._pass(batch, strategy, predicted, taps, wanted)
         if strategy.half and (spoilt := self.range_guard.spoilt(_all_tensors(results))):
-            results = self.run(samples, replace(strategy, half=False), predicted, taps)
+            results = self._pass(self.rebuilt(batch), replace(strategy, half=False), predicted, taps, wanted)
             self.range_guard.note_exact(spoilt, _all_tensors(results))
         return results
 
-    def run_batch(
-        self, batch: Batch, strategy: Strategy, predicted: Tensor | None = None, taps: Sequence[Tap] = ()
+    def _pass(
+        self, batch: Batch, strategy: Strategy, predicted: Tensor | None, taps: Sequence[Tap], wanted: Wanted
     ) -> list[BatchResult]:
-        diagnosis, recorder, device = self.diagnosis, Recorder(self.wanted, strategy.repairs), self.placement.device
+        diagnosis, recorder, device = self.diagnosis, Recorder(wanted, strategy.repairs), self.placement.device
         keeps_fast_path = diagnosis.model.has_fast_path and not strategy.repairs.native_attention_off
-        trace = [PathTrace()] if diagnosis.batching.data_dependent and not keeps_fast_path else []
+        is_own = wanted is self.wanted  # and so the pass that the audit and the early stop are about
+        trace = [PathTrace()] if diagnosis.batching.data_dependent and is_own and not keeps_fast_path else []
         after = strategy.stop_after if strategy.shortcuts else None
         stop = [self._whole_passes.tap(after, batch, next(iter(trace), None))] if after else []
+        has_graph = diagnosis.needs_graph and any(kind in GRADIENT_KINDS for kinds in wanted.values() for kind in kinds)
         self._reset()
-        with self.running(batch, diagnosis.needs_graph, strategy.seed_offset):
+        with self.running(batch, has_graph, strategy.seed_offset):
             before = generator_states(device)
-            with self.placement.autocast(strategy.half):
-                every = [*self.taps(batch, strategy), *trace, *taps, recorder, *stop]
-                output, returned = forward(self.layers, batch, every)
+            output, returned = self._forward(batch, strategy, [*trace, *taps, recorder, *stop])
             drew = not self._is_replica and before != generator_states(device)
             if recorder.aliased:
                 raise _Aliased(recorder.aliased)
@@ -196,12 +241,25 @@ class Engine:
                 if stop and returned == diagnosis.returned:
                     self._whole_passes.note(batch, stop[0])
                 output = None
-            values = self._by_sample(recorder.values, batch)
-            results = [
-                self._read_out(variant, batch, output, recorder, values, strategy.half, predicted)
-                for variant in range(len(diagnosis.targets))
-            ]
-        return [replace(each, drew=drew, path=frozenset(trace[0].steps) if trace else None) for each in results]
+            values, results = self._by_sample(recorder.values, batch), []
+            for variant, facts in enumerate(diagnosis.targets):
+                result = BatchResult(batch, variant, dict(values), None, None, drew=drew, taps=taps)
+                result.path = frozenset(trace[0].steps) if trace else None
+                self._read_out(result, output, recorder, strategy.half, predicted)
+                if (
+                    isinstance(facts.readout.target, Formula)
+                    and facts.readout.is_continued
+                    and result.target is not None
+                ):
+                    self._continue(result, facts.readout.target, strategy, wanted)
+                results.append(result)
+        return results
+
+    def _forward(self, batch: Batch, strategy: Strategy, taps: Sequence[Tap]) -> ForwardResult:
+        # What the memory keeps of a convolution must be its own result, with nothing fused into it.
+        repairs, *others = self.taps(batch, strategy, fuses=not any(isinstance(tap, Memory) for tap in taps))
+        with self.placement.autocast(strategy.half):
+            return forward(self.layers, batch, [repairs, *sorted([*others, *taps], key=attrgetter("rank"))])
 
     def after_running_out(self, tried: int) -> Strategy:
         """The strategy for batches of half the size at which memory ran out. Raises if they cannot be smaller."""
@@ -221,11 +279,14 @@ class Engine:
             self.strategy = replace(self.strategy, batch_limit=tried // 2)
         return tried > above
 
-    def taps(self, batch: Batch, strategy: Strategy) -> list[Tap]:
+    def taps(self, batch: Batch, strategy: Strategy, fuses: bool = True) -> list[Tap]:
         """Those that every pass of the batch starts with."""
-        if strategy.rewrites is None or not strategy.shortcuts:
-            return [strategy.repairs]
-        return [strategy.repairs, strategy.rewrites.tap(strategy.half, self._is_like_examples(batch))]
+        taps: list[Tap] = [strategy.repairs]
+        if strategy.shortcuts and strategy.rewrites:
+            taps.append(strategy.rewrites.tap(strategy.half, fuses and self._is_like_examples(batch)))
+        if strategy.shortcuts and strategy.head:
+            taps.append(LastPosition(strategy.head, batch.masks[generated_input(self.setup.dry.inputs).name]))
+        return taps
 
     @contextmanager
     def running(self, batch: Batch, graph: bool, seed_offset: int = 0) -> Iterator[None]:
@@ -245,46 +306,69 @@ class Engine:
         if self._state.restore(thorough=keeps_state) or keeps_state:
             self._undo_writes()
 
-    def _run_as_it_can(self, samples: Sequence[Sample]) -> list[BatchResult]:
+    def _run_as_it_can(
+        self, samples: Sequence[Sample], taps: Sequence[Tap], wanted: Wanted | None
+    ) -> list[BatchResult]:
         try:
-            results = self.run(samples, self.strategy)
+            results = self.run(samples, self.strategy, None, taps, wanted)
         except RuntimeError as error:
             has_padding = len(samples) == 1 and stripped(samples[0], self.setup.dry.inputs) is not samples[0]
             if not has_padding or self.strategy.rewrites or is_out_of_memory(error) or isinstance(error, HookrunError):
                 raise
-            results = self.run(samples, replace(self.strategy, strips=False))
+            results = self.run(samples, replace(self.strategy, strips=False), None, taps, wanted)
             self._findings += [(key, _TOO_SHORT) for key in results[0].tensors]
         if results[0].drew and not self.diagnosis.batching.draws:
             self._findings += [(key, RANDOM) for key in results[0].tensors]
         return results
 
     def _read_out(
-        self,
-        variant: int,
-        batch: Batch,
-        output: Any,
-        recorder: Recorder,
-        values: dict[Key, SampleTensor],
-        half: bool,
-        predicted: Tensor | None,
-    ) -> BatchResult:
-        facts, gradients, target = self.diagnosis.targets[variant], {}, None
-        if facts.needs_graph:
-            target, scale = facts.readout.values(output, batch, predicted), self.range_guard.gradient_scale(half)
-            keys, more_follow = recorder.probes.keys() - facts.failing, variant + 1 < len(self.diagnosis.targets)
-            for key, (gradient, sizes, _) in recorder.gradients(target.sum() * scale, keys, more_follow).items():
-                gradients[key] = Value(gradient.float() / scale if scale != 1 else gradient, sizes)
-        if self._can_split(batch) and {*recorder.values, *gradients} - self._withheld != self._expected[variant]:
+        self, result: BatchResult, output: Any, recorder: Recorder, half: bool, predicted: Tensor | None
+    ) -> None:
+        """Fill in the scores, the target and the gradients."""
+        batch, facts, gradients = result.batch, self.diagnosis.targets[result.variant], {}
+        if output is not None and facts.readout.exists and (facts.needs_graph or self.diagnosis.stores_target):
+            target = facts.readout.values(output, batch, predicted)
+            result.target = target.detach()
+            if facts.needs_graph:
+                more_follow = result.variant + 1 < len(self.diagnosis.targets)
+                gradients = self._gradients(recorder, target, facts.failing, half, more_follow)
+        expected = {key for key in self._expected[result.variant] if key.kind in recorder.wanted.get(key.layer, ())}
+        found = {key for key in (*recorder.values, *gradients) if key.kind in recorder.wanted[key.layer]}
+        if self._can_split(batch) and found - self._withheld != expected:
             raise _Unforeseen
         with torch.no_grad():
             scores = None if output is None else facts.readout.scores(output, batch)
-        return BatchResult(
-            batch,
-            variant,
-            values | self._by_sample(gradients, batch),
-            None if scores is None else facts.readout.class_logits(scores.detach()),
-            None if target is None else target.detach(),
+        result.scores = None if scores is None else facts.readout.class_logits(scores.detach())
+        result.tensors |= self._by_sample(gradients, batch)
+
+    def _gradients(
+        self, recorder: Recorder, target: Tensor, failing: frozenset[Key], half: bool, keep_graph: bool = False
+    ) -> dict[Key, Value]:
+        scale = self.range_guard.gradient_scale(half)
+        found = recorder.gradients(target.sum() * scale, recorder.probes.keys() - failing, keep_graph)
+        return (
+            found
+            if scale == 1
+            else {key: Value(each.tensor.float() / scale, each.sizes) for key, each in found.items()}
         )
+
+    def _continue(self, result: BatchResult, formula: Formula, strategy: Strategy, wanted: Wanted) -> None:
+        """Add the later tokens of each answer to the target, and what they add to the gradients at the prompt."""
+        batch, facts = result.batch, self.diagnosis.targets[result.variant]
+        for term in (term for term in formula.terms if term.longest > 1):
+            answers = [term.classes(sample) for sample in batch.samples]
+            longer = continued(self.rebuilt(batch), generated_input(self.setup.dry.inputs), answers)
+            recorder = Recorder(wanted, strategy.repairs)
+            output, _ = self._forward(longer.batch, replace(strategy, shortcuts=False), [*result.taps, recorder])
+            logits = facts.readout.token_logits(output, longer.batch).tensor
+            target = term.sign * longer.later_logprob(logits)
+            assert result.target is not None
+            result.target = result.target + target.detach()
+            gradients = self._gradients(recorder, target, facts.failing, strategy.half)
+            for key, rows in self._by_sample(gradients, longer.batch).items():
+                if (known := result.tensors.get(key)) is not None:
+                    total = known.tensor + rows.tensor[tuple(map(slice, known.tensor.shape))]
+                    result.tensors[key] = replace(known, tensor=total).without_padding()
 
     def _after(self, error: Exception, samples: Sequence[Sample]) -> Strategy:
         """The strategy under which another try may go differently. Raises if there is none."""
@@ -297,9 +381,9 @@ class Engine:
             return replace(
                 strategy, repairs=replace(strategy.repairs, aliased=strategy.repairs.aliased | error.args[0])
             )
-        if strategy.rewrites is not None and not isinstance(error, _Unforeseen):
+        if (strategy.rewrites or strategy.head) and not isinstance(error, _Unforeseen):
             log.info("The model took an unforeseen path, so it runs without rewrites from here on.")
-            return replace(strategy, rewrites=None)
+            return replace(strategy, rewrites=None, head=None)
         if is_overwritten_saved_tensor(error) and not strategy.repairs.copy_saved:
             self._findings += [
                 (key, SAVED_COPIES) for key in set().union(*self._expected) if key.kind in GRADIENT_KINDS
@@ -349,14 +433,14 @@ class Engine:
             return replace(layout, axes=Axes(names, positions_known=True))
         return layout
 
-    def _check_order(self, results: list[BatchResult]) -> None:
+    def _check_order(self, results: list[BatchResult], wanted: Wanted | None) -> None:
         """Where values may decide the samples' order, shapes cannot vouch for a batch, so it is run again backwards."""
         batching, first, samples = self.diagnosis.batching, results[0], results[0].batch.samples
         if not batching.may_reorder or len(samples) == 1 or batching.coupled or batching.random:
             return
         with contents_kept(self.setup.dry.hook_variables):
             predicted = None if first.predicted is None else first.predicted.flip(0)
-            again = self.run(samples[::-1], self.strategy, predicted)[0].tensors
+            again = self.run(samples[::-1], self.strategy, predicted, wanted=wanted)[0].tensors
         misplaced = []
         for key, rows in first.tensors.items():
             limit = 0.25 if self.strategy.half else 0.1 if key.kind in GRADIENT_KINDS else 10 * self.placement.rounding

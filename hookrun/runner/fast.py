@@ -36,6 +36,7 @@ Result = TypeVar("Result")
 
 REPLICAS = 2
 _WORTH_REWRITING = 1 << 15  # bytes in a sample's largest tensor; below this the mode costs more than it saves
+_WIDE_HEAD = 32  # classes, below which a head costs next to nothing
 _LARGEST_TO_COPY = 2 << 30  # bytes of weights
 _CPU_BATCH_BYTES = 32 << 20  # of the largest tensor, for every two cores
 _GPU_BATCH_BYTES = 192 << 20
@@ -222,3 +223,24 @@ def _sharing_weights(layers: Layers) -> Layers:
     """Each replica puts hooks on modules of its own."""
     model = layers.model
     return Layers(copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}))
+
+
+def choose_head(engine: Engine, plain: Sequence[BatchResult]) -> str | None:
+    """A language model's head, if it is read at one position, and gives the same there when it gets no other."""
+    diagnosis, model, head = engine.diagnosis, engine.layers, engine.diagnosis.model.last_leaf
+    if head is None or engine.setup.config.modes.fast_path != "auto" or engine.strategy.stop_after:
+        return None
+    for facts in diagnosis.targets:
+        layout = facts.readout.layouts.get(facts.readout.logits or "")
+        is_wide = layout and layout.axes.names == ("token", "feature") and layout.row_shape[1] >= _WIDE_HEAD
+        if not is_wide or facts.readout.source[1] is not None or facts.readout.is_continued:
+            return None
+    outer = model.ancestors(head)
+    if head in engine.wanted or any({"activation", "gradient"} & {*engine.wanted.get(layer, ())} for layer in outer):
+        return None
+    samples = engine.setup.examples[-2:] if engine.strategy.batch_limit > 1 else engine.first_samples
+    with suppress(Exception):  # such as a head that takes other arguments
+        whole = plain if samples is engine.first_samples else engine.run(samples, engine.strategy)
+        errors = distances(engine.run(samples, replace(engine.strategy, head=head)), whole)
+        return head if errors["values"] <= engine.placement.rounding and errors["gradients"] <= 1e-2 else None
+    return None

@@ -27,6 +27,7 @@ from hookrun.runner.model_function import BatchFunction, fresh_weights, token_em
 from hookrun.runner.outputs import Computed, Demands, Form, Output, RunRequest, all_needs, grid_attrs, sample_key
 from hookrun.runner.setup import Setup
 from hookrun.tensors.axes import GRID, Axes, SampleTensor
+from hookrun.tensors.targets import Formula, Unit
 
 _NO_POSITIONS = Finding(
     "no_positions",
@@ -77,6 +78,13 @@ class Maps(Output):
             raise BadInput(f"attribution=[{self.method.name}] does not fit: {reason}. {alternatives}")
         source = _input_key(setup, diagnosis)
         is_classifier = diagnosis.targets[self.variant].readout.logits is not None
+        readout = diagnosis.targets[self.variant].readout
+        if readout.is_continued and self.method.reruns:
+            raise BadInput(f"attribution=[{self.method.name}] takes no answer of several tokens. Use input_x_gradient.")
+        if _curves(setup.config) and isinstance(readout.target, Formula | Unit):
+            raise BadInput(
+                "The deletion and insertion metrics follow one class. Use target=predicted, label or a class."
+            )
         if _curves(setup.config) and not (is_classifier and source and not _lacks_positions(diagnosis, source)):
             raise BadInput("The deletion and insertion metrics need a classifier of pictures, volumes or sequences.")
         if source and source.path and self.method.reads == "input":
@@ -251,7 +259,10 @@ class Maps(Output):
         with with_weights(model, derived[fresh_weights]), untrained:
             if fresh_weights not in result.shared:
                 results = untrained.run(
-                    (result.batch.stored or result.batch).samples, untrained.strategy, result.predicted
+                    (result.batch.stored or result.batch).samples,
+                    untrained.strategy,
+                    result.predicted,
+                    result.edit_taps(None),
                 )
                 result.shared[fresh_weights] = results[self.variant]
             blind = self._maps(result.shared[fresh_weights], untrained)

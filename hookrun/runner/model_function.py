@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from hookrun.capturing.forward import forward
+from hookrun.capturing.replacing import Replace
 from hookrun.capturing.restore import preserved
-from hookrun.capturing.taps import Replace
 from hookrun.common.patterns import ROOT
 from hookrun.common.records import Key
 from hookrun.runner.baselines import make_baseline
@@ -26,6 +26,7 @@ class BatchFunction:
 
     def __init__(self, engine: Engine, result: BatchResult, source: Key) -> None:
         self._engine, self._source, self._predicted = engine, source, result.predicted
+        self._edit_taps, self._is_edited = result.edit_taps, result.edit is not None
         self._readout, strategy = engine.diagnosis.targets[result.variant].readout, engine.strategy
         self.model, self.batch, self.seed = engine.layers.model, result.batch, engine.seed
         self.point = result.tensors[source].tensor.to(engine.placement.dtype)
@@ -40,7 +41,7 @@ class BatchFunction:
 
     def target(self, points: Tensor, owners: Tensor) -> Tensor:
         """Of the model as it is, with no rewrite and in full precision, since captum may hook its layers."""
-        strategy = replace(self._engine.strategy, half=False, rewrites=None)
+        strategy = replace(self._engine.strategy, half=False, shortcuts=False)
         parts = zip(points.split(strategy.batch_limit), owners.split(strategy.batch_limit), strict=True)
         return torch.cat([self._readout.values(*self._run(part, whose, strategy)) for part, whose in parts])
 
@@ -68,7 +69,10 @@ class BatchFunction:
 
     def _run(self, points: Tensor, owners: Tensor, strategy: Strategy) -> tuple[Any, Batch, Tensor | None]:
         engine, batch = self._engine, self.batch.select(owners)
-        given, taps = batch, engine.taps(batch, strategy)
+        strategy = (
+            replace(strategy, repairs=replace(strategy.repairs, copy_saved=True)) if self._is_edited else strategy
+        )
+        given, taps = batch, [*engine.taps(batch, strategy), *self._edit_taps(owners)]
         points = points.clone()  # the model may write to it
         if self._source.layer == ROOT:
             first = next(tensor for tensor in batch.inputs if tensor.is_floating_point() or tensor.is_complex())

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,18 +12,22 @@ from torch import Tensor
 
 from hookrun.capturing.taps import Wanted
 from hookrun.common.causes import Finding
+from hookrun.common.messages import log
 from hookrun.common.records import EVERY_ROW, GRADIENT_KINDS, NO_LABEL, PREVIEW, Column, Findings, Key
 from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
+from hookrun.runner.edits import Edit
 from hookrun.runner.engine import BatchResult, Engine
 from hookrun.runner.previews import preview
 from hookrun.runner.reducing import reduced
 from hookrun.runner.setup import Setup
+from hookrun.tensors import positions
 from hookrun.tensors.axes import POSITIONS, Axes, Follows, Layout, SampleTensor
 from hookrun.tensors.batch import DECODER, MAIN, Batch
 from hookrun.tensors.reductions import REDUCED_KINDS, objection, swamping, takes_whole_tensors
-from hookrun.tensors.targets import BadLabel
+from hookrun.tensors.targets import BadLabel, Formula
+from hookrun.tensors.words import token_axis
 
 PREVIEWS = 16
 _PADDING_COUNTED = Finding(
@@ -56,6 +60,7 @@ class RunRequest(NamedTuple):
     config: Config
     layers: dict[str, str]  # the name to store under, to `Key.layer`
     variant: int  # the place of its target among the pass's
+    edit: Edit | None = None  # None if no run of the pass has one
 
     @property
     def form(self) -> Form:
@@ -85,6 +90,8 @@ class Output:
 
     variant: int | None = None  # None if it is the same under every target
     form: Form | None = None  # None if `reduce`, `dtype` and `compression` do not bear on it
+    edit: Edit | None = None  # set by the plan to the run's, if `is_of_model`
+    is_of_model: ClassVar[bool] = True  # False for what the data alone gives
 
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
@@ -150,11 +157,14 @@ def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
 class SampleColumns(Output):
     """What the dataset says of each sample: its id, digest, label, mask and other columns."""
 
+    is_of_model = False
+
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
         return [cls()]
 
     def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
+        setup.check_positions(setup.config.positions, "positions")
         return {EVERY_ROW: [*setup.model.caveats, *setup.samples.caveats]}
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
@@ -169,6 +179,10 @@ class SampleColumns(Output):
         for sequence, name in mask_names(batch).items():
             if sequence in batch.masks and name != "decoder_mask":  # which is stored with its tokens
                 columns[name] = Computed(along_main(result.batch.masks[sequence], result.batch, sequence))
+        if result.batch.mask is not None and (choice := engine.setup.config.positions) != "all":
+            mask = along_main(result.batch.mask, result.batch)
+            chosen = positions.flags(choice, mask, result.batch.samples, "positions")
+            columns["positions"] = Computed(replace(mask, tensor=chosen))
         others = engine.setup.samples.stored_columns([sample.index for sample in samples])
         facts = {name: torch.stack([sample.facts[name] for sample in samples]).numpy() for name in samples[0].facts}
         columns |= {f"column_{name}" if name in facts else name: Column(values) for name, values in others.items()}
@@ -186,7 +200,14 @@ class Predictions(Output):
 
     def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
         facts = diagnosis.targets[self.variant or 0]
-        if facts.readout.target in ("label", "loss") and facts.needs_graph and facts.classes:
+        target, is_read = facts.readout.target, facts.needs_graph or diagnosis.stores_target
+        if diagnosis.stores_target and not facts.readout.exists:
+            log.warning("The output holds no logits, so no target is stored. target=sum, or a function, gives one.")
+        for term in target.terms if isinstance(target, Formula) and facts.classes else ():
+            if term.highest >= (facts.classes or 0):
+                where = f" ({term.where})" if term.where else ""
+                raise BadInput(f"target={target}: {term.highest} is no class{where}. The model has {facts.classes}.")
+        if target in ("label", "loss") and is_read and facts.classes:
             for index, label in enumerate(setup.samples.labels or ()):
                 if not 0 <= label < facts.classes:
                     raise BadLabel(index, label, facts.classes, facts.readout.target)
@@ -194,12 +215,11 @@ class Predictions(Output):
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
         columns: dict[str, Computed | Column] = {}
-        if result.scores is not None and (predicted := result.predicted) is not None:
-            tokenizer = engine.setup.model.input_spec.tokenizer
+        if result.scores is not None:
+            predicted, tokenizer = result.scores.argmax(1), engine.setup.model.input_spec.tokenizer
             if result.scores.shape[1] >= getattr(tokenizer, "vocab_size", math.inf):
                 columns["predicted_token"] = _texts([tokenizer.decode([token]) for token in predicted.tolist()])
-            classes = predicted.masked_fill(result.scores.isnan().any(1), NO_LABEL)
-            columns["prediction"] = Computed(SampleTensor.plain(classes), inspect=_no_class)
+            columns["prediction"] = class_column(result.scores)
             confidence = result.scores.softmax(1).gather(1, predicted[:, None])[:, 0]
             columns["confidence"] = Computed(SampleTensor.plain(confidence.to(engine.placement.dtype)))
         if result.target is not None:
@@ -210,6 +230,8 @@ class Predictions(Output):
 @dataclass(frozen=True, kw_only=True)
 class Previews(Output):
     """Pictures of a few samples from all over the dataset, for the report page."""
+
+    is_of_model = False
 
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
@@ -259,7 +281,8 @@ class LayerTensors(Output):
         findings = diagnosis.targets[self.variant or 0].findings_at(self.layer, self.kind)
         declared = setup.model.has_class_token
         has_class_token = True if declared is None and diagnosis.model.leads_with_summary else declared
-        layouts = filter(None, map(diagnosis.layout, findings))
+        layouts = [*filter(None, map(diagnosis.layout, findings))]
+        check_positions(self.typed, layouts, setup)
         has_positions = any(layout.axes.index(*POSITIONS) for layout in layouts)
         for key, found in findings.items() if self.reduce != "none" else ():
             if (layout := diagnosis.layout(key)) is None:
@@ -277,16 +300,22 @@ class LayerTensors(Output):
         return findings
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
-        columns = {}
+        columns, config = {}, engine.setup.config
         for key in result.keys(self.layer, self.kind):
-            rows = reduced(result.tensors[key], self.reduce, result.batch.samples, engine)
+            rows = reduced(
+                chosen_positions(result.tensors[key], result, engine), self.reduce, result.batch.samples, engine
+            )
+            is_packed = config.layout == "packed" and token_axis(rows.axes) is not None
+            rows = rows if config.positions == "all" or is_packed else positions.gathered(rows)
             is_whole = not (rows.axes.positions_known or self.reduce == "none" or takes_whole_tensors(self.reduce))
             columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows), (lambda _: _UNSEEN) if is_whole else None)
         return columns
 
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:
         keys = result.keys(self.layer, self.kind) if self.reduce == "mean" and self.kind not in GRADIENT_KINDS else []
-        return self.compute(result, engine), {key: swamping(result.tensors[key]) for key in keys}
+        return self.compute(result, engine), {
+            key: swamping(chosen_positions(result.tensors[key], result, engine)) for key in keys
+        }
 
 
 def padding_findings(diagnosis: Diagnosis, layout: Layout, known: Sequence[Finding]) -> list[Finding]:
@@ -295,6 +324,24 @@ def padding_findings(diagnosis: Diagnosis, layout: Layout, known: Sequence[Findi
     has_sizes = any(finding.cause in ("nested_tensor", "ragged") for finding in known)
     is_unknown = (is_unmarked and layout.axes.index("token") and not has_sizes) or layout.axes.follow("unsure")
     return [_PADDING_COUNTED] if is_unknown else []
+
+
+def class_column(scores: Tensor) -> Computed:
+    highest, classes = scores.max(1)
+    return Computed(SampleTensor.plain(classes.masked_fill(highest.isnan(), NO_LABEL)), inspect=_no_class)
+
+
+def chosen_positions(rows: SampleTensor, result: BatchResult, engine: Engine) -> SampleTensor:
+    """With only those that `positions=` chooses counted as real."""
+    return positions.narrowed(rows, engine.setup.config.positions, result.batch.samples)
+
+
+def check_positions(name: str, layouts: Sequence[Layout], setup: Setup) -> None:
+    """Refuse `positions=` for a layer in none of whose tensors it can be done."""
+    reasons = [positions.objection(setup.config.positions, layout.axes) for layout in layouts]
+    if reasons and all(reasons):
+        shape = layouts[0].describe()
+        raise BadInput(f"positions={setup.config.positions} does not fit {name}, whose shape is {shape}: {reasons[0]}.")
 
 
 def _no_class(classes: NDArray[Any]) -> Finding | None:

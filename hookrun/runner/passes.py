@@ -1,6 +1,6 @@
 """Carrying out a pass: samples in, chunks for the store out."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -15,11 +15,13 @@ from hookrun.errors import HookrunError
 from hookrun.runner import fast
 from hookrun.runner.audit import Audit
 from hookrun.runner.device import is_out_of_memory
+from hookrun.runner.editing import dataset_means
 from hookrun.runner.engine import BatchResult, Engine
 from hookrun.runner.generation import Generation
-from hookrun.runner.outputs import Computed
+from hookrun.runner.outputs import Computed, Output
 from hookrun.runner.packing import pack
 from hookrun.runner.plan import Pass, tagged
+from hookrun.runner.variants import Variants
 from hookrun.tensors.batch import Sample
 
 Fetch = Callable[[], Chunk]  # waits for a batch's results to arrive from the device; any thread may call it
@@ -35,6 +37,8 @@ def chunks(
     with setup.working(), Engine(setup, planned.wanted, planned.diagnosis, strategy) as engine:
         if planned.rewrites and strategy.shortcuts:
             engine.strategy = replace(strategy, rewrites=fast.planned_rewrites(engine, planned.rewrites))
+        if missing := [key for key in planned.edits.means if (dataset_means, key) not in setup.derived]:
+            setup.derived.update({(dataset_means, key): mean for key, mean in dataset_means(engine, missing).items()})
         audit = Audit(setup, planned.diagnosis, setup.config.audit if audits else "none")
         workers, ahead = fast.workers(setup.config), 2 * strategy.batch_size
         with closing(load_samples(setup.samples, indices, workers, ahead)) as loaded:
@@ -67,7 +71,7 @@ def _compute(planned: Pass, audit: Audit, engine: Engine, group: list[Sample] | 
 
 def _record(planned: Pass, audit: Audit, engine: Engine, group: list[Sample]) -> Iterator[Fetch]:
     while group:
-        results = next(engine.record(group))
+        results = next(engine.record(group, partial(planned.edits.base_taps, engine)))
         count = len(results[0].batch)
         try:
             fetch = _chunk(planned, audit, engine, results)
@@ -88,12 +92,24 @@ def _chunk(planned: Pass, audit: Audit, engine: Engine, results: list[BatchResul
     if caveats := [caveat for sample in batch.samples for caveat in sample.caveats]:
         chunk.findings[EVERY_ROW] = caveats
     columns: dict[Key, Computed | Column] = {}
-    for output in planned.outputs:
-        result = results[output.variant or 0]
-        for key, column in output.compute(result, engine).items():
-            columns[stored := tagged(key, output, planned.diagnosis)] = column
-            if found := _findings(key, result, results[0]):
-                chunk.findings.setdefault(stored, []).extend(found)
+
+    def add(outputs: Iterable[Output], results: Sequence[BatchResult]) -> None:
+        for output in outputs:
+            result = results[output.variant or 0]
+            for key, column in output.compute(result, engine).items():
+                columns[stored := tagged(key, output, planned.diagnosis)] = column
+                if found := _findings(key, result, results[0]):
+                    chunk.findings.setdefault(stored, []).extend(found)
+
+    if not (planned.edits.edits or planned.edits.touched):
+        add(planned.outputs, results)
+    else:
+        variants, by_edit = Variants(engine, results, planned.edits, engine.strategy), planned.outputs_by_edit
+        with variants.serving():
+            add(by_edit.get(None, ()), results)
+            for edit, edited in variants.results(audit):
+                add(by_edit[edit], edited)
+        chunk.audited = {index: max(error, audit.edit_errors.pop(index, 0)) for index, error in chunk.audited.items()}
     return pack(chunk, columns, engine.placement, batch, planned.setup.config.layout)
 
 
@@ -102,4 +118,5 @@ def _findings(key: Key, result: BatchResult, first: BatchResult) -> list[Finding
     if key in result.tensors:
         return [*result.findings.get(key, ()), *first.findings.get(key, ())]
     every = (finding for each in (result, first) for found in each.findings.values() for finding in found)
-    return [f for f in every if CAUSES[f.cause].affects_maps] if key.group in ("layers", "attributions") else []
+    inherited = [f for f in every if CAUSES[f.cause].affects_maps] if key.group in ("layers", "attributions") else []
+    return [*result.findings.get(key, ()), *inherited]

@@ -5,7 +5,8 @@ import json
 import os
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,26 @@ from hookrun.capturing.rewrites import RewriteOptions
 from hookrun.capturing.taps import Wanted
 from hookrun.common.messages import RunLabels, log, some
 from hookrun.common.records import Chunk, Column, Findings, Key, PassRecord, RunRecord
-from hookrun.common.schema import PER_RUN, Config, Run, names_function
+from hookrun.common.schema import EDITS, PER_RUN, Config, EditConfig, Run, as_values, names_function
+from hookrun.common.targets import is_function
 from hookrun.common.usercode import source_digest
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.runner import fast, sequences, sizes, stats, weight_gradients  # noqa: F401  (some only add their outputs)
 from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
+from hookrun.runner.edit_outputs import plan_edits
+from hookrun.runner.edits import Edit, Edits
 from hookrun.runner.engine import BatchResult, Engine, Strategy
 from hookrun.runner.generation import Generation
 from hookrun.runner.grouping import Grouping
 from hookrun.runner.maps import Maps
 from hookrun.runner.outputs import Computed, Demands, LayerTensors, Output, RunRequest, all_needs
 from hookrun.runner.packing import pack
+from hookrun.runner.partners import Partners
 from hookrun.runner.provenance import provenance, sketch
 from hookrun.runner.setup import Setup, Supplied
+from hookrun.runner.targets import Targets
+from hookrun.runner.variants import EditPlan, plan_replay
 from hookrun.store.summaries import is_summarised
 from hookrun.tensors.targets import Target
 
@@ -37,7 +44,7 @@ Failure = tuple[Sequence[Run], HookrunError]
 
 @dataclass(frozen=True)
 class Pass:
-    """One model's way through the data. Its variants each have a target, and share the forward pass."""
+    """One model's way through the data. Its variants each have a target and share a forward pass for each edit."""
 
     runs: Sequence[Run]
     setup: Setup
@@ -49,12 +56,21 @@ class Pass:
     grouping: Grouping  # which samples are recorded together
     replicas: int
     record: PassRecord  # what the store is told
+    edits: EditPlan
     sketches: Sequence[list[float]]  # of the first example's tensors, for each run
 
     @property
     def name(self) -> str:
         indices = [run.index for run in self.runs]
         return f"{indices[0]}-{zlib.crc32(str(indices).encode()):08x}"
+
+    @cached_property
+    def outputs_by_edit(self) -> dict[Edit | None, list[Output]]:
+        """Under None, those of the unedited model."""
+        found: dict[Edit | None, list[Output]] = {}
+        for output in self.outputs:
+            found.setdefault(output.edit if output.edit and output.edit.changes else None, []).append(output)
+        return found
 
     @property
     def samples(self) -> int:
@@ -79,6 +95,7 @@ def make_plan(runs: Sequence[Run], supplied: Supplied, keep_models: bool) -> Pla
     passes: list[Pass] = []
     failures: list[Failure] = []
     groups, held = _group(runs), 0
+    _refuse_idle_keys(runs)
     for group in groups:
         try:
             planned = plan_pass(group, supplied)
@@ -110,19 +127,22 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
     shared = provenance(setup)  # before the model is moved or cast
     with setup.working():
         targets, requests = _requests(runs, setup)
-        asked = [[output for kind in Output.__subclasses__() for output in kind.asked_by(each)] for each in requests]
+        asked = [*map(_outputs, requests)]
         outputs = list(dict.fromkeys(output for each in asked for output in each))
         wanted = all_needs(outputs, setup)
-        diagnosis = setup.diagnose(wanted, targets)
+        stores_target = any(_stores_target(run, setup) for run in runs)
+        diagnosis = setup.diagnose(wanted, targets, stores_target)
         findings = {output: output.check(setup, diagnosis) for output in outputs}
+        edits = plan_edits(outputs, setup, diagnosis)
         _give_notices(outputs, diagnosis)
 
         demands = Demands(*map(any, zip(*(output.demands(setup.config) for output in outputs), strict=True)))
-        may_stop = not diagnosis.needs_graph and not demands.whole_pass
+        may_stop = not diagnosis.needs_graph and not demands.whole_pass and not stores_target
         strategy = replace(Strategy.plain(diagnosis), stop_after=diagnosis.stop_after if may_stop else None)
         with Engine(setup, wanted, diagnosis, strategy) as engine:
             example = engine.first_example()
-            rewrites = fast.choose_rewrites(engine, example)
+            rewrites, head = fast.choose_rewrites(engine, example), fast.choose_head(engine, example)
+            edits = plan_replay(engine, edits)
             shared |= _describe_speed(engine, example, rewrites)
             columns, rehearsed = _rehearse(outputs, example, engine)
             if setup.config.generate.max_new_tokens:
@@ -139,6 +159,8 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
     grouping = Grouping(1) if one_by_one else fast.grouping(setup, diagnosis, batch_size, example_bytes, wanted)
     shared |= {"batch_tokens": grouping.tokens} if grouping.tokens else {}
     shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": replicas}
+    shared |= {"head": head} if head else {}
+    shared |= {"replayed": len(edits.replayed)} if edits.touched else {}
     shared |= {"device": setup.placement.describe()}
     records = [_run_record(*each, setup, diagnosis, shared) for each in zip(runs, requests, asked, strict=True)]
     known = {
@@ -153,18 +175,20 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
         outputs,
         wanted,
         diagnosis,
-        replace(strategy, batch_size=batch_size, half=setup.placement.half is not None),
+        replace(strategy, batch_size=batch_size, head=head, half=setup.placement.half is not None),
         rewrites,
         grouping,
         replicas,
         PassRecord(records, len(setup.samples), setup.samples.class_names, setup.model.output_names, known, row_bytes),
+        edits,
         [sketches[request.variant] for request in requests],
     )
 
 
 def tagged(key: Key, output: Output, diagnosis: Diagnosis) -> Key:
     """The key under which the store keeps what an output calls `key`."""
-    return key._replace(variant=_tags(output.form, output.variant, diagnosis))
+    tags = _tags(output.form, output.variant, diagnosis)
+    return key._replace(variant=f"{tags} {output.edit.tag}".strip() if output.edit else tags)
 
 
 def _tags(form: object, variant: int | None, diagnosis: Diagnosis) -> str:
@@ -175,7 +199,7 @@ def _tags(form: object, variant: int | None, diagnosis: Diagnosis) -> str:
 def _group(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        shared = {key: value for key, value in asdict(run.config).items() if key not in PER_RUN}
+        shared = {key: value for key, value in as_values(run.config).items() if key not in PER_RUN}
         groups.setdefault(json.dumps(shared, sort_keys=True, default=str), []).append(run)
     return list(groups.values())
 
@@ -184,10 +208,11 @@ def _requests(runs: Sequence[Run], setup: Setup) -> tuple[list[Target], list[Run
     """The pass's targets, and each run with its layers."""
     variants: dict[Target, int] = {}
     defaults: dict[object, str] = {}
-    requests = []
+    requests, targets, edits = [], Targets(setup), Edits(setup.layers)
+    has_edits = any(run.config.edit.kind != "none" for run in runs)
     for config in (run.config for run in runs):
-        target, patterns = setup.target(config), config.layers
-        needs_layers = config.tensors or config.stats or config.takes_weight_gradients
+        target, patterns = targets.of(config), config.layers
+        needs_layers = config.tensors or config.stats or config.takes_weight_gradients or config.lens
         if not patterns and (needs_layers or any(find_method(name).reads == "layer" for name in config.attribution)):
             choose = last_attention_layer if "attention" in config.tensors else last_layer_reaching_target
             question = choose, int if isinstance(target, int) else target  # every class is reached by the same layers
@@ -195,8 +220,35 @@ def _requests(runs: Sequence[Run], setup: Setup) -> tuple[list[Target], list[Run
                 defaults[question] = choose(setup, target)
                 log.info("No layers were named, so hookrun chose layers=[%s].", defaults[question])
             patterns = [defaults[question]]
-        requests.append(RunRequest(config, setup.layers.select(patterns), variants.setdefault(target, len(variants))))
+        variant, edit = variants.setdefault(target, len(variants)), edits.of(config.edit) if has_edits else None
+        requests.append(RunRequest(config, setup.layers.select(patterns), variant, edit))
     return list(variants), requests
+
+
+def _outputs(request: RunRequest) -> list[Output]:
+    asked = (output for kind in Output.__subclasses__() for output in kind.asked_by(request))
+    return [replace(each, edit=request.edit) if each.is_of_model and not each.edit else each for each in asked]
+
+
+def _stores_target(run: Run, setup: Setup) -> bool:
+    """Where the user typed one, or an edit or the lens is measured by it."""
+    config = run.config
+    if config.edit.kind != "none" or config.lens:
+        return True
+    if config.target in ("label", "loss") and setup.examples[0].label is None and not setup.examples[0].tokens:
+        return False  # it matters only to a gradient, which will say that the labels are missing
+    is_typed = any(override.lstrip("+").startswith("target=") for override in run.overrides)
+    return is_typed or config.target != "predicted" or setup.supplied.target is not None
+
+
+def _refuse_idle_keys(runs: Sequence[Run]) -> None:
+    """A key of `edit` that no run's kind of edit reads would be ignored in silence."""
+    kinds, usual = {run.config.edit.kind for run in runs}, EditConfig()
+    readers = {"source": {"patch"}, "vector": {"add"}, "scale": {"add", "scale"}, "factory": {"custom"}}
+    for name, value in vars(runs[0].config.edit).items():
+        needed = readers.get(name, {*EDITS[1:]})
+        if name != "kind" and value not in (getattr(usual, name), []) and not kinds & needed:
+            raise BadInput(f"edit.{name} has no effect without edit={' or '.join(k for k in EDITS if k in needed)}.")
 
 
 def _give_notices(outputs: Sequence[Output], diagnosis: Diagnosis) -> None:
@@ -245,7 +297,8 @@ def _run_record(
     layers, target = request.layers, str(run.config.target)
     depths = {layer: depth for depth, (layer, call) in enumerate(diagnosis.returned) if call == 0}
     own = {
-        "target_sha256": source_digest(target) if ":" in target else None,
+        "target_sha256": source_digest(target) if is_function(target) else None,
+        "edit_sha256": _edit_digests(request.edit, setup),
         "attribution_sha256": _attribution_digests(run.config),
         "reduce_sha256": source_digest(run.config.reduce) if names_function(run.config.reduce) else None,
         "logits": diagnosis.targets[request.variant].readout.logits,
@@ -254,7 +307,9 @@ def _run_record(
         "layers": list(layers),
     }
     kinds = tuple(dict.fromkeys(kind for output in outputs for kind in output.kinds))
-    tags = _tags(request.form, request.variant, diagnosis)
+    edited = sorted({output.edit.tag for output in outputs if output.edit})
+    tags = " ".join([_tags(request.form, request.variant, diagnosis), *edited])
+    layers = layers | (request.edit.layers if request.edit else {})
     return RunRecord(run.index, run.overrides, run.yaml, shared | own, layers, kinds, tags, run.config.compression)
 
 
@@ -264,3 +319,16 @@ def _attribution_digests(config: Config) -> dict[str, str | None]:
     files = [Path(value).expanduser() for value in options if isinstance(value, str)]
     digests = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files if os.path.isfile(file)}
     return {name.rpartition(":")[2]: source_digest(name) for name in config.attribution if ":" in name} | digests
+
+
+def _edit_digests(edit: Edit | None, setup: Setup) -> list[str]:
+    """Of the functions, vectors and second datasets that an edit reads."""
+    digests = []
+    for change in edit.changes if edit else ():
+        if change.kind == "custom":
+            digests.append(source_digest(str(change.factory)))
+        elif change.kind == "add":
+            digests.append(hashlib.sha256(Path(str(change.vector)).read_bytes()).hexdigest())
+        elif change.source:
+            digests.append(Partners.of(setup, change.source).digest())
+    return [*filter(None, digests)]

@@ -6,6 +6,7 @@ from itertools import chain, compress
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from hookrun.common.records import MASKS, Column, Findings, Key, Packing
@@ -14,6 +15,8 @@ from hookrun.errors import BadInput
 from hookrun.runner.engine import BatchResult, Engine
 from hookrun.runner.outputs import Computed, Output, RunRequest, sample_key
 from hookrun.runner.setup import Setup
+from hookrun.tensors import positions
+from hookrun.tensors.axes import Axes, SampleTensor
 from hookrun.tensors.batch import DECODER, MAIN, Sample
 from hookrun.tensors.words import words_of
 
@@ -23,6 +26,8 @@ Flags = NDArray[np.bool_]
 @dataclass(frozen=True, kw_only=True)
 class Tokens(Output):
     """`samples/tokens` and those of a decoder. Under `layout=packed`, also the groups that index them."""
+
+    is_of_model = False
 
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
@@ -45,7 +50,9 @@ class Tokens(Output):
             main = next(each for each in engine.setup.dry.inputs if each.name == MAIN)
             real = _flags([main.real(sample).tolist() for sample in samples])
             known = {"id": [sample.token_ids for sample in samples], **_spans([s.offsets for s in samples])}
-            columns = _packed(columns, "token", real, known)
+            rows = SampleTensor(torch.from_numpy(real), Axes(("token",)), masks={1: torch.from_numpy(real)})
+            chosen = positions.flags(engine.setup.config.positions, rows, samples, "positions").numpy()
+            columns = _packed(columns, "token", real, known, chosen)
         if samples[0].decoder_tokens is not None and DECODER in batch.masks:
             real = _flags([sample.kwargs[DECODER].tolist() for sample in samples])
             tokens = _padded([sample.decoder_tokens or () for sample in samples], "decoder_token", object)
@@ -62,6 +69,8 @@ class Tokens(Output):
 @dataclass(frozen=True, kw_only=True)
 class Words(Output):
     """`samples/words`, under `reduce=word`."""
+
+    is_of_model = False
 
     @classmethod
     def asked_by(cls, run: RunRequest) -> Iterable[Self]:
@@ -99,7 +108,7 @@ def _spans(offsets: Sequence[Any]) -> dict[str, list[Any]]:
 
 
 def _packed(
-    columns: dict[Key, Column], name: str, real: Flags, known: Mapping[str, Sequence[Any]]
+    columns: dict[Key, Column], name: str, real: Flags, known: Mapping[str, Sequence[Any]], chosen: Flags | None = None
 ) -> dict[Key, Column]:
     """The columns of one sequence, with its index. The merge fills in `sample`, which counts the file's rows."""
     index = {"sample": np.zeros(real.shape, np.int32), "position": real.cumsum(1, dtype=np.int32) - 1}
@@ -108,6 +117,7 @@ def _packed(
             index[field] = np.zeros(real.shape, np.int32)
             index[field][real] = [*chain.from_iterable(map(compress, rows, real))]
     columns = columns | {Key("", 0, field, f"{name}s"): Column(values, (name,)) for field, values in index.items()}
+    real = real if chosen is None else chosen
     for column in columns.values():
         column.packing = Packing(name, 0, real)
     return columns | {sample_key(f"{name}_count"): Column(real.sum(1))}

@@ -17,6 +17,7 @@ from hookrun.capturing.restore import patched
 from hookrun.capturing.taps import Wanted
 from hookrun.common.messages import format_bytes, log
 from hookrun.common.schema import Config, names_function
+from hookrun.common.targets import is_function
 from hookrun.common.usercode import load_function
 from hookrun.data import Samples, load_samples, open_samples
 from hookrun.diagnosis import Diagnosis, DiagnosisRequest, DryRuns, diagnose
@@ -27,10 +28,10 @@ from hookrun.models import build_model
 from hookrun.models.loaded import LoadedModel, comes_from
 from hookrun.runner import machine
 from hookrun.runner.device import CPU, Placement, Way, is_about_devices, is_out_of_memory
-from hookrun.tensors import trees
+from hookrun.tensors import positions, trees
 from hookrun.tensors.batch import Arguments, Sample
 from hookrun.tensors.inputs import Input
-from hookrun.tensors.targets import BadLabel, Target
+from hookrun.tensors.targets import BadLabel, Target, Unit
 
 _READABLE_TO_TRY, _SEARCH = 6, 1000
 _MAKE_ROOM = "Stop what else uses that memory, or choose another device=."
@@ -52,7 +53,8 @@ class Setup:
     def __init__(self, config: Config, supplied: Supplied) -> None:
         self.config, self.supplied = config, supplied
         self.placement = Placement(config)
-        self.target(config)  # a wrong name is refused before the model is built
+        if is_function(config.target):  # a wrong name is refused before the model is built
+            load_function(str(config.target), "target")
         if names_function(config.reduce):
             load_function(config.reduce, "reduce")
         self.model_bytes = sum(p.nbytes for p in self.model.module.parameters() if not nn.parameter.is_lazy(p))
@@ -109,11 +111,6 @@ class Setup:
             vars(self).pop(name, None)
         self.placement.free()
         self.placement = Placement(self.config)
-
-    def target(self, config: Config) -> Target:
-        """The target of one of the pass's runs, with a function loaded."""
-        target = config.target if self.supplied.target is None else self.supplied.target
-        return load_function(target, "target") if isinstance(target, str) and ":" in target else target
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -184,7 +181,8 @@ class Setup:
     @contextmanager
     def _without_cache(self) -> Iterator[None]:
         """transformers keeps every layer's keys and values for a next step. Only a user's code could read them."""
-        is_asked = "use_cache" in self.config.model.kwargs or callable(self.target(self.config))
+        is_asked = "use_cache" in self.config.model.kwargs or callable(self.supplied.target)
+        is_asked |= is_function(self.config.target)
         settings = (getattr(module, "config", None) for module in self.layers.model.modules())
         caching = {id(each): each for each in settings if getattr(each, "use_cache", None) is True}
         with ExitStack() as stack:
@@ -192,11 +190,23 @@ class Setup:
                 stack.enter_context(patched(each, "use_cache", False))
             yield
 
-    def diagnose(self, wanted: Wanted, targets: Sequence[Target], **modes: Any) -> Diagnosis:
+    def diagnose(
+        self, wanted: Wanted, targets: Sequence[Target], stores_target: bool = False, **modes: Any
+    ) -> Diagnosis:
         """`modes` take the place of the config's."""
         changed = replace(self.config.modes, **modes)
+        units = {target.layer for target in targets if isinstance(target, Unit)}
+        wanted = {**wanted, **{layer: {*wanted.get(layer, ()), "activation"} for layer in units}}
         request = DiagnosisRequest(wanted, changed, targets, self.model.has_logits, self.config.axes)
-        return diagnose(self.dry, replace(request, keeps_batch=self.keeps_batch))
+        return diagnose(self.dry, replace(request, keeps_batch=self.keeps_batch, stores_target=stores_target))
+
+    def check_positions(self, choice: str, key: str) -> None:
+        """Refuse a choice of positions that one of the texts lacks."""
+        may_lack = choice not in ("all", "last") and ":" not in choice and self.samples.holds == "text"
+        with closing(load_samples(self.samples, range(len(self.samples)) if may_lack else (), 0, 0)) as loaded:
+            for sample in loaded:
+                if isinstance(sample, Sample) and sample.mask is not None:
+                    positions.chosen(choice, sample, int(sample.mask.sum()), key)
 
 
 def _digest(model: nn.Module) -> str:

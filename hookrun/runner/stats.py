@@ -13,7 +13,7 @@ from hookrun.common.causes import Finding
 from hookrun.common.records import Column, Findings, Key
 from hookrun.diagnosis import Diagnosis
 from hookrun.runner.engine import BatchResult, Engine
-from hookrun.runner.outputs import Computed, Output, RunRequest, padding_findings
+from hookrun.runner.outputs import Computed, Output, RunRequest, check_positions, chosen_positions, padding_findings
 from hookrun.runner.setup import Setup
 from hookrun.store.summaries import FIELDS, STATS
 from hookrun.tensors.axes import POSITIONS, Axes, Layout, SampleTensor
@@ -47,6 +47,9 @@ class Stats(Output):
 
     def check(self, setup: Setup, diagnosis: Diagnosis) -> Findings:
         findings = {}
+        check_positions(
+            self.layer, [diagnosis.tensors[key].layout for key in diagnosis.keys(self.layer, "activation")], setup
+        )
         for key, found in diagnosis.targets[0].findings_at(self.layer, "activation").items():
             if (layout := diagnosis.layout(key)) is not None:
                 found += padding_findings(diagnosis, layout, found) if _has_units(layout) else [_NO_UNITS]
@@ -56,8 +59,10 @@ class Stats(Output):
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
         config, columns = engine.setup.config, {}
         for key in result.keys(self.layer, "activation"):
-            rows, layout = result.tensors[key].with_margins(result.batch.margins), engine.diagnosis.layout(key)
-            layout = layout or Layout(0, rows.tensor.ndim, row_shape=rows.tensor.shape[1:], axes=rows.axes)
+            rows = chosen_positions(result.tensors[key], result, engine).with_margins(result.batch.margins)
+            layout = engine.diagnosis.layout(key) or Layout(
+                0, rows.tensor.ndim, row_shape=rows.tensor.shape[1:], axes=rows.axes
+            )
             if _has_units(layout) and _units(rows.axes, rows.tensor.shape[1:]) == _units(layout.axes, layout.row_shape):
                 attrs = {"stats": config.stats, "stats_top": config.stats_top}
                 columns[_stats_key(key)] = Computed(SampleTensor.plain(moments(rows, config.stats)), attrs=attrs)
@@ -65,7 +70,9 @@ class Stats(Output):
 
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:
         keys = result.keys(self.layer, "activation")
-        return self.compute(result, engine), {_stats_key(key): swamping(result.tensors[key]) for key in keys}
+        return self.compute(result, engine), {
+            _stats_key(key): swamping(chosen_positions(result.tensors[key], result, engine)) for key in keys
+        }
 
 
 def _stats_key(key: Key) -> Key:

@@ -9,6 +9,7 @@ from hookrun.common.records import Findings, value_key
 from hookrun.common.schema import Run
 from hookrun.common.verdicts import report_rows
 from hookrun.runner.setup import Setup, Supplied
+from hookrun.runner.targets import Targets
 
 _STATUSES = ("fired", "partial", "skipped")
 
@@ -19,7 +20,9 @@ def survey_layers(run: Run) -> list[dict[str, Any]]:
     names = setup.layers.select(run.config.layers or ["**", ROOT])
     kinds = run.config.tensors or ("activation",)
     with setup.working():
-        diagnosis = setup.diagnose(dict.fromkeys(names.values(), (*kinds, "activation")), [setup.target(run.config)])
+        diagnosis = setup.diagnose(
+            dict.fromkeys(names.values(), (*kinds, "activation")), [Targets(setup).of(run.config)]
+        )
     findings: Findings = {key: [*found] for key, found in diagnosis.targets[0].findings.items() if key.kind in kinds}
     tallies = {
         key: Tally(fired=2 if diagnosis.tensors[value_key(key)].steady else 1, nonzero=True)

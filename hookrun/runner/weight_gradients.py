@@ -69,6 +69,8 @@ class WeightGradients(Output):
                 "hook=weight_gradient needs a target, and the output holds no logits. "
                 "Set target=sum, or name a function."
             )
+        if facts.readout.is_continued:
+            raise BadInput("hook=weight_gradient takes no answer of several tokens. Use target=loss on the whole text.")
         findings: Findings = {}
         for layer in self.layers:
             known = [finding for found in facts.findings_at(layer, "gradient").values() for finding in found]
@@ -123,13 +125,16 @@ class WeightGradients(Output):
     ) -> Iterator[tuple[Tensor | None, ...]]:
         """A batch whose samples are coupled, or that draws random numbers, is run again as it was."""
         batching, readout = engine.diagnosis.batching, engine.diagnosis.targets[self.variant].readout
-        samples, strategy = result.batch.samples, replace(engine.strategy, rewrites=None)  # which copy the weights
-        stays_whole = len(samples) == 1 or batching.coupled or batching.random or not batching.accepts_batch_of_one
+        samples, strategy = result.batch.samples, replace(engine.strategy, shortcuts=False)  # which copy the weights
+        stays_whole = (
+            len(samples) == 1 or result.edit or batching.coupled or batching.random or not batching.accepts_batch_of_one
+        )
         for part in [slice(None)] if stays_whole else [slice(place, place + 1) for place in range(len(samples))]:
             batch = engine.batch(samples[part], strips=not stays_whole or result.batch.stored is not None)
             predicted = None if result.predicted is None else result.predicted[part]
             with _trainable(parameters, engine.placement.dtype), engine.running(batch, graph=True):
-                output = forward(engine.layers, batch, engine.taps(batch, strategy)).output
+                edits = result.edit_taps(torch.arange(len(samples))[part])
+                output = forward(engine.layers, batch, [*engine.taps(batch, strategy), *edits]).output
                 targets = readout.values(output, batch, predicted).unbind()
                 for place, target in enumerate(targets, 1):
                     if not target.requires_grad:

@@ -53,6 +53,11 @@ class Axes:
         """Where these axes are in a tensor whose axis 0 is the sample."""
         return [index + 1 for index, name in enumerate(self.names) if name in names]
 
+    @property
+    def unit(self) -> int | None:
+        """Where the channels or features are, in a tensor whose axis 0 is the sample."""
+        return next(reversed(self.index("feature") or self.index("channel")), None)
+
     def keeping(self, kept: Sequence[int]) -> "Axes":
         """Those that are left when the others are taken away."""
         follows = tuple(each._replace(axis=kept.index(each.axis)) for each in self.follows if each.axis in kept)
@@ -85,7 +90,7 @@ class SampleTensor:
     def real(self) -> Tensor | None:
         """Flags for the positions that count, in a shape that broadcasts to the tensor's. None if all do."""
         flags = [
-            self._along(dim, real) for dim in self.axes.index(*POSITIONS) if (real := self.real_along(dim)) is not None
+            self.along(dim, real) for dim in self.axes.index(*POSITIONS) if (real := self.real_along(dim)) is not None
         ]
         return reduce(torch.logical_and, flags) if flags else None
 
@@ -96,6 +101,10 @@ class SampleTensor:
             if (real := self.real_along(dim)) is not None:
                 row = row.index_select(dim - 1, real[index].nonzero()[:, 0])
         return row
+
+    def part(self, rows: slice) -> "SampleTensor":
+        sizes = None if self.sizes is None else self.sizes[rows]
+        return SampleTensor(self.tensor[rows], self.axes, sizes, {dim: mask[rows] for dim, mask in self.masks.items()})
 
     def last(self, dim: int) -> Tensor:
         """Each sample's slice at its last real position along `dim`."""
@@ -123,7 +132,7 @@ class SampleTensor:
         tensor = self.tensor
         for dim in (each.axis + 1 for each in self.axes.follow("same", "strided")):
             if dim in self.masks:
-                tensor = tensor.masked_fill(~self._along(dim, self.masks[dim]), 0)
+                tensor = tensor.masked_fill(~self.along(dim, self.masks[dim]), 0)
         return replace(self, tensor=tensor)
 
     def with_margins(self, margins: Mapping[str, tuple[int, int]]) -> "SampleTensor":
@@ -138,7 +147,8 @@ class SampleTensor:
                     sizes[:, axis] += margins[name][0]
         return SampleTensor(tensor, self.axes, sizes, masks)
 
-    def _along(self, dim: int, flags: Tensor) -> Tensor:
+    def along(self, dim: int, flags: Tensor) -> Tensor:
+        """(sample, position) flags, in a shape that broadcasts to the tensor's."""
         return flags.reshape([size if axis in (0, dim) else 1 for axis, size in enumerate(self.tensor.shape)])
 
 
@@ -190,7 +200,7 @@ class Layout:
     ) -> SampleTensor:
         """`split`, with the axes' meanings and masks. `zoom` is the picture's size over that in the dry runs."""
         tensor, axes = self.split(tensor, count), self.axes
-        if axes.names == ("head", "query", "key") and tensor.ndim == 3:
+        if axes.names[:1] == ("head",) and tensor.ndim == len(axes.names) == 3:
             tensor, sizes = tensor[:, None], None
         if len(axes.names) != tensor.ndim - 1:
             return SampleTensor(tensor, Axes(("",) * (tensor.ndim - 1), positions_known=tensor.ndim <= 2), sizes)

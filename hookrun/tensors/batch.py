@@ -103,6 +103,7 @@ class Batch:
     labels: Tensor | None = None
     masks: Mapping[str, Tensor] = field(default_factory=dict)  # (sample, position), by the name of each sequence
     stored: "Batch | None" = None  # the batch as the dataset holds it, where this one lacks that padding
+    exposed: dict[str, Any] = field(default_factory=dict)  # from its latest pass: the outputs that a target reads
     margins: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the padding that it lacks, before and after
 
     @property

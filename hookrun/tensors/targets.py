@@ -1,7 +1,7 @@
 """The number that is differentiated for each sample."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,49 @@ from torch import Tensor
 from hookrun.errors import BadInput, explain
 from hookrun.tensors import trees
 from hookrun.tensors.axes import GRID, Follows, Layout, SampleTensor, pad_along, widened
-from hookrun.tensors.batch import Batch, stack
+from hookrun.tensors.batch import Batch, Sample, stack
 
-Target = str | int | Callable[[Any, Any], Tensor]
+
+@dataclass(frozen=True)
+class Term:
+    """One logit or log-probability of a formula."""
+
+    sign: int
+    is_log: bool
+    classes: Callable[[Sample], Sequence[int]]  # one class, or the tokens of an answer
+    longest: int
+    highest: int  # the largest class of any sample
+    where: str  # that sample, for messages
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Such as `logit(answer)-logit(wrong)`."""
+
+    text: str
+    terms: tuple[Term, ...] = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether an answer has several tokens, which the model must be given one after another."""
+        return any(term.longest > 1 for term in self.terms)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The mean of one channel or feature of a layer."""
+
+    layer: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"unit({self.layer}:{self.number})"
+
+
+Target = str | int | Formula | Unit | Callable[[Any, Any], Tensor]
 
 
 class BatchView(dict[Any, Any]):
@@ -59,12 +99,17 @@ class Readout:
 
     @property
     def exists(self) -> bool:
-        return self.logits is not None or self.target == "sum" or callable(self.target)
+        return self.logits is not None or self.source[1] is not None
+
+    @property
+    def is_continued(self) -> bool:
+        return isinstance(self.target, Formula) and self.target.is_continued
 
     @property
     def source(self) -> tuple[str | None, Target | None]:
         """What of the output the target is read from. Targets with one source have the same ways through the model."""
-        return self.logits, self.target if self.target == "sum" or callable(self.target) else None
+        is_its_own = self.target in ("sum", "next_token_loss") or callable(self.target) or isinstance(self.target, Unit)
+        return self.logits, self.target if is_its_own else None
 
     def scores(self, output: Any, batch: Batch) -> Tensor | None:
         """(sample, class): a sequence's last position, a detector's best query, or the sum over a class's pixels.
@@ -106,8 +151,14 @@ class Readout:
             ]
             sums = [part.flatten(1).sum(1) if part.ndim > 1 else part for part in parts if part.is_floating_point()]
             return torch.stack(sums).sum(0) if sums else torch.zeros(len(batch))
+        if isinstance(self.target, Unit):
+            return self._unit(self.target, batch)
+        if self.target == "next_token_loss":
+            return self._next_token_loss(output, batch)
         scores = self.scores(output, batch)
         assert scores is not None
+        if isinstance(self.target, Formula):
+            return torch.stack([self.term(term, scores, batch) for term in self.target.terms]).sum(0)
         classes = self.classes(scores, batch, predicted)
         if self.target == "loss":
             return torch.nn.functional.cross_entropy(self.class_logits(scores), classes, reduction="none")
@@ -118,6 +169,36 @@ class Readout:
         chosen = chosen.masked_fill(chosen.isneginf(), 0)
         # Logits that are no numbers predict no class, so neither the target nor its gradient is a number.
         return chosen * torch.where(scores.isnan().any(1), math.nan, 1) if self.target == "predicted" else chosen
+
+    def term(self, term: Term, scores: Tensor, batch: Batch) -> Tensor:
+        """Of an answer of several tokens, only the first; the engine adds the others."""
+        classes = torch.tensor([term.classes(sample)[0] for sample in batch.samples], device=scores.device)
+        if term.is_log:
+            scores = self.class_logits(scores).log_softmax(1)
+        elif scores.shape[1] == 1:
+            scores = torch.cat([1 - scores if self.probabilities else -scores, scores], 1)
+        return term.sign * scores.gather(1, classes[:, None])[:, 0]
+
+    def token_logits(self, output: Any, batch: Batch) -> SampleTensor:
+        """(sample, position, token)."""
+        assert self.logits is not None
+        return self._rows(self.logits, trees.leaves(output)[self.logits], batch)
+
+    def _next_token_loss(self, output: Any, batch: Batch) -> Tensor:
+        rows = self.token_logits(output, batch)
+        ids = batch.kwargs.get("decoder_input_ids", batch.kwargs.get("input_ids", batch.inputs[0]))
+        logits, real = widened(rows.tensor[:, -ids.shape[1] :]), rows.real_along(1)  # after any virtual tokens
+        losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, ids[:, 1:].long(), reduction="none")
+        counted = torch.ones_like(losses) if real is None else real[:, :-1] & real[:, 1:]
+        return (losses * counted).sum(1) / counted.sum(1)
+
+    def _unit(self, unit: Unit, batch: Batch) -> Tensor:
+        rows = self._rows(unit.layer, trees.tensors(batch.exposed[unit.layer])[0], batch)
+        dim, real = rows.axes.unit, rows.real()
+        assert dim is not None
+        values = widened(rows.tensor).narrow(dim, unit.number, 1)
+        counted = torch.ones_like(values, dtype=torch.bool) if real is None else real.expand_as(values)
+        return values.masked_fill(~counted, 0).flatten(1).sum(1) / counted.flatten(1).sum(1)
 
     def class_logits(self, scores: Tensor) -> Tensor:
         """What a softmax turns into the classes' probabilities. A lone score is that of class 1 against class 0."""

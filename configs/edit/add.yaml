@@ -1,0 +1,2 @@
+# Adds edit.scale times edit.vector to the chosen part.
+kind: add

@@ -1,0 +1,2 @@
+# Makes the chosen part fn(tensor, batch), which edit.factory names.
+kind: custom

@@ -1,0 +1,2 @@
+# No edit.
+kind: none

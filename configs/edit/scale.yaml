@@ -1,0 +1,2 @@
+# Multiplies the chosen part by edit.scale.
+kind: scale

@@ -1,0 +1,2 @@
+# Makes the chosen part of edit.layer zero.
+kind: zero
