@@ -70,8 +70,7 @@ def right_forms(subject, truth, tensor, sample, how):
     if truth.layout:  # padding that a sample has even alone may be kept or cut
         return [tensor, truth.layout.row(tensor, sample)]
     forms = [tensor.movedim(axis, 0) for axis in range(tensor.ndim)]  # an axis that holds the samples too comes first
-    if subject.own_padding:
-        real = subject.own_padding[sample]
+    for real in (lengths[sample] for lengths in subject.own_padding):
         forms += [tensor.narrow(axis, 0, real) for axis, size in enumerate(tensor.shape) if size > real]
     return forms
 
@@ -81,8 +80,9 @@ def difference(subject, truth, kind, how, array):
     tolerance = subject.gradient_tolerance if kind == "gradient" else TOLERANCE
     for sample, tensor in enumerate(getattr(truth, kind)):
         got, forms = torch.as_tensor(array.row(sample)), right_forms(subject, truth, tensor, sample, how)
-        # A mean can cancel down to rounding, as that of a gradient before a norm does.
-        least = min(error(got, form, floor=1e-2 * rms(tensor)) for form in forms)
+        # A mean can cancel down to rounding, as that of a gradient before a norm does, and so can a whole gradient.
+        floor = max(1e-2 * rms(tensor), 1e-4 if kind == "gradient" and rms(tensor) < 1e-7 else 0)
+        least = min(error(got, form, floor) for form in forms)
         if least > tolerance:
             shapes = f"{tuple(got.shape)} for {tuple(forms[0].shape)}"
             return f"row {sample} is " + (shapes if least == float("inf") else f"off by {least:.0e}")
@@ -121,9 +121,11 @@ def judge_targets(results, targets):
 
 def check(subject, truths, targets, reduces):
     """The verdicts of one pass, which sweeps over `reduces`, by check."""
-    kinds = ("activation", "gradient")
+    # Where there is no padding, a gradient is reduced just as its activation is.
+    kinds = ("activation", "gradient") if "none" in reduces or isinstance(subject.data, dict) else ("activation",)
     checks = {kind: ("none", [kind]) for kind in kinds} if "none" in reduces else {how: (how, kinds) for how in reduces}
-    keys = {"layers": list(truths), "target": subject.target, "sweep": {"reduce": reduces}}
+    keys = {"layers": list(truths)} | ({"target": subject.target} if "gradient" in kinds else {"hook": "forward"})
+    keys |= {"sweep": {"reduce": reduces}} if len(reduces) > 1 else {"reduce": reduces[0]}
     with tempfile.TemporaryDirectory() as folder:
         try:
             with redirect_stderr(io.StringIO()):

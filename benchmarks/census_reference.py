@@ -76,7 +76,7 @@ class Subject:
     score: Callable[[Any], Tensor]  # the target, from the output for a sample alone
     layout: Callable[[str, nn.Module, list[torch.Size]], Layout | None]  # from a layer's shape for each sample
     target: Any = "predicted"  # the same target, as hookrun is told it
-    own_padding: tuple[int, ...] | None = None  # the real positions, where even a sample alone has padding
+    own_padding: tuple[tuple[int, ...], ...] = ()  # real lengths, where even a sample alone has padding
     gradient_tolerance: float = 2e-3
     true_warnings: frozenset[str] = frozenset()  # causes that hold for this model, and so are no false alarm
 

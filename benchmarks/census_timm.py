@@ -60,6 +60,8 @@ SHRUNK = {
     "vision_transformer_sam": {"depth": 3, "embed_dim": 96},
     "vitamin": {"depth": 2},
 }
+# Rounding flips a ReLU on a grid so small that the gradients move by more than the tolerance.
+IN_FLOAT64 = ("dla",)
 
 
 def families():
@@ -83,6 +85,9 @@ def build(family):
         raise LeftOut(f"{name} has {count / 1e6:.0f} million parameters, and the limit is {MAX_PARAMETERS / 1e6:.0f}")
     make_weights_matter(model, torch.randn(8, 3, size, size))
     pictures = torch.randn(SAMPLES, 3, size, size)
+    if family in IN_FLOAT64:
+        pictures = pictures.double()
+        return Subject(model.double(), pictures, list(pictures.split(1)), torch.max, partial(layout, model))
     # Rounding flips a few of ReLU's and max pooling's units between a batch and a sample alone.
     return Subject(model, pictures, list(pictures.split(1)), torch.max, partial(layout, model), gradient_tolerance=5e-2)
 

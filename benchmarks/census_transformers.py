@@ -199,7 +199,8 @@ def build(kind, name):
     alone = [{key: rows[i][None] for key, rows in columns.items()} for i in range(len(lengths))]
     real = lengths if family in PAD_TO_A_WINDOW else tuple(n // 2 for n in FRAMES) if family == "whisper" else None
     target, score = target_of(kind)
-    return Subject(model, data, alone, score, partial(layout, model, kind, family, real), target, real)
+    own_padding = (real, FRAMES) if family == "whisper" else (real,) if real else ()
+    return Subject(model, data, alone, score, partial(layout, model, kind, family, real), target, own_padding)
 
 
 def layout(model, kind, family, real, name, module, shapes):

@@ -278,3 +278,15 @@ def test_a_resume_checks_committed_rows_against_edited_code(hookrun_cli, tmp_pat
             sys.modules.pop(name, None)
     assert [outcome.status for outcome in outcomes] == [1, status], outcomes[1].err
     assert ("of 20 samples are done" if status == 0 else "is no longer what it was") in outcomes[1].err
+
+
+def test_a_gradient_that_is_all_rounding_is_no_fault(record):
+    """The norm undoes the scale, so its gradient is zero on paper."""
+
+    def flow(self, x):
+        scaled = x * (2 + self.scale(x).sigmoid())
+        return 1e3 * self.head(F.normalize(self.out(scaled), dim=1))
+
+    model = net(flow, scale=nn.Linear(300, 1), out=nn.Linear(300, 300, bias=False), head=nn.Linear(300, 3))
+    results = record(model, draw(12, 300), layers=["scale", "out"])
+    assert not any("recomputed" in each["cause"] for each in results.report)

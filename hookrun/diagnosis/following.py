@@ -147,7 +147,8 @@ class Following:
                 return False
             size = before.shape[axis]
             change = (after - before).nan_to_num(0, 0, 0).movedim(axis, 0).reshape(size, -1).norm(dim=1)
-            slack = size // 8 if self._inputs[number].is_picture else int(size > 16)
+            is_blurred = size > 16 or 8 <= size < width  # a stride's kernel reaches into the next position
+            slack = size // 8 if self._inputs[number].is_picture else int(is_blurred)
             start, stop = place.start * size // width - slack, -(-place.stop * size // width) + slack
             if not change.any() or not start <= int(change.argmax()) < stop:
                 return False

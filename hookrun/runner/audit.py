@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -26,6 +27,7 @@ Rows = dict[tuple[int, Key], Tensor]  # one sample's tensors, by variant and key
 
 _SCORES, _TARGET = (Key("", 0, name, "samples") for name in ("prediction", "target"))
 _EXACT_SHAPES = 8  # after so many, a shape is new only if it is half an octave from the others
+_SHAKES = 4  # one may leave a lone number as it is
 _FAINTEST_GRADIENT = 1e-7  # one that is zero on paper is all rounding
 
 
@@ -221,6 +223,13 @@ class Audit:
             except Exception:  # as for a sequence too short for the model, which gives it no reference
                 return None, {}
             errors = self._errors(claim.rows, reference)
+            for shake in range(1, _SHAKES + 1):
+                gradients = [at for at in self._beyond_rounding(errors, strategy) if at[1].kind in GRADIENT_KINDS]
+                if not gradients or self._diagnosis.batching.data_dependent:  # a shake may take another branch
+                    break
+                shaken = engine.batch([sample], plain.strips).map_inputs(partial(_shaken, shake))
+                noise = self._errors(_rows(engine.run_batch(shaken, plain, predicted), 0), reference)
+                errors |= {at: 0.0 for at in gradients if errors[at] < 4 * noise.get(at, 0) < math.inf}
             faulty = self._beyond_rounding(errors, strategy)
             found = self._explain(engine, claim, reference, faulty) if faulty else {}
         self._unrepeatable |= found.keys()
@@ -278,6 +287,15 @@ def _seeded_count(setup: Setup, diagnosis: Diagnosis) -> int:
 
 def _is_small(setup: Setup, diagnosis: Diagnosis) -> bool:
     return setup.model_bytes < 8 << 20 and diagnosis.model.largest_bytes < 1 << 20
+
+
+def _shaken(shake: int, tensor: Tensor) -> Tensor:
+    """Off by a few roundings. A gradient that this moves as far as its batch did is all rounding."""
+    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        return tensor
+    wobble = torch.arange(tensor.numel(), device=tensor.device).mul(shake).square().sin().reshape(tensor.shape)
+    shaken = tensor + (tensor * wobble * 4 * torch.finfo(tensor.dtype).eps).to(tensor.dtype)
+    return torch.where(tensor == tensor.round(), tensor, shaken)  # flags and counts stay
 
 
 def _rows(results: Sequence[BatchResult], position: int) -> Rows:
