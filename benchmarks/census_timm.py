@@ -7,7 +7,7 @@ import torch
 from census_reference import Layout, LeftOut, Subject, convolution_layout, patch_layout
 from torch import nn
 
-MAX_PARAMETERS = 100e6  # 400 MB, which a run holds several times over
+MAX_PARAMETERS = 150e6  # 600 MB, which a run holds several times over
 SAMPLES, SIZE = 3, 64
 
 # Finding these takes minutes, so they are listed. A family that is not is searched.
@@ -60,8 +60,8 @@ SHRUNK = {
     "vision_transformer_sam": {"depth": 3, "embed_dim": 96},
     "vitamin": {"depth": 2},
 }
-# Rounding flips a ReLU on a grid so small that the gradients move by more than the tolerance.
-IN_FLOAT64 = ("dla",)
+# In float32 their rounding passes the tolerance: on grids so small, one flipped ReLU moves the whole gradient.
+IN_FLOAT64 = ("dla", "inception_v4", "selecsls")
 
 
 def families():
