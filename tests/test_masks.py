@@ -219,3 +219,14 @@ def test_a_layer_that_fires_late_is_reduced_or_says_that_it_is_not(record):
     assert "no_positions" in record(model, TWO_TEXTS, **keys).report[0]["cause"]
     stored = record(model, TWO_TEXTS, axes=["token", "feature"], **keys)["late"].activation
     assert_close(stored[3], model.late(model.first(TWO_TEXTS["input_ids"][3, :4])).mean(0).detach())
+
+
+def test_a_window_as_long_as_the_first_samples_is_not_their_sequence(record):
+    class Windows(Block):
+        def forward(self, x, lengths):
+            windows = self.inner(F.pad(x, (0, 0, 0, x.shape[1] % 2)).reshape(-1, 2, 3)).view(len(x), -1, 3)
+            return (windows * (torch.arange(windows.shape[1]) < lengths[:, None])[..., None]).sum(1)
+
+    model, x = seeded(lambda: Windows(None, inner=nn.Linear(3, 3))), floats(8, 3)
+    results = record(model, {"x": x, "lengths": torch.tensor([2, 2, 2, 8])}, layers="inner", hook="forward")
+    assert_close(results["inner"].activation.row(0).squeeze(), model.inner(x[0, :2]).detach())

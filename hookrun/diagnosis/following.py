@@ -60,12 +60,13 @@ class Following:
             seen = [
                 (size, view(trial.values[key].tensor).shape, trial) for size, trial in trials if key in trial.values
             ]
+            is_reached = bool(seen)  # if only in another form, as where the example filled just one window
             seen = [entry for entry in seen if len(entry[1]) == len(shape)]
             moving = [axis for axis in range(len(shape)) if any(other[axis] != shape[axis] for _, other, _ in seen)]
             motion.is_settled &= bool(seen)
             if each.is_picture:
                 motion.picture = [*(motion.picture or ()), *moving] if seen else motion.picture
-            elif not seen:
+            elif not is_reached:
                 unreached.append(number)
             else:
                 for axis in moving:
