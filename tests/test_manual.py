@@ -34,6 +34,7 @@ RECORDED = {
         {"Occlusion": (1, 3, 224, 224)},
         {"positive": (2, 3, 224, 224), "layer4/strongest": (2, 7, 7)},
     ],
+    "docs/edits.md": [{"blocks.11.attn/edit": (2,)}, {f"blocks.{block}/lens": (2,) for block in (9, 10, 11)}],
     "docs/python.md": [],
     "docs/probing.md": [
         {f"layer{n}.{m}/activation": (8, 32 << n) for n in (1, 2, 3, 4) for m in (0, 1)},
@@ -47,6 +48,7 @@ PRINTED = {
     "README.md": [r"layer4 +Sequential .*512x7x7", r"astronaut\S* \(512, 7, 7\) \(224, 224\)"],
     "docs/causes.md": [r"attn_drop .*fused_attention", r"(?s)(puzzles\.py:\d+.*){3}"],
     "docs/attribution.md": [r"No differences\.", r"attribution: \[gradcam, saliency\]"],
+    "docs/edits.md": [r"An effect is the edited target", r"edit\.head\n0 +-?\d"],
     "docs/python.md": [r"layer4 +gradcam +fired", r"tensor\(\d", r"fc\.weight"],
     "docs/probing.md": [r"layer4\.1 +\d\.\d+ ± \d\.\d+ +0\.500", r"layer1\.0 +layer", r"\(8, 8\)"],
     "docs/format.md": [r"\(197, 192\) \['sample', 'token', 'feature'\]", r"blocks\.11\.attn gradient fired"],

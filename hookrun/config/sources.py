@@ -23,6 +23,9 @@ _BUILT_IN_ROOT, _USER_ROOT = "_built_in_", "_yours_"
 BUILT_IN = Path(str(resources.files("hookrun.configs")))
 _SUFFIXES = (".yaml", ".yml")
 
+# `${hookrun.packaged:experiment/ioi.jsonl}` is the path of a file among the built-in configs.
+OmegaConf.register_new_resolver("hookrun.packaged", lambda name: str(BUILT_IN / name), replace=True)
+
 
 def find_root_config(name: str | None, folders: Sequence[str]) -> Path | None:
     """The user's root config: `name` in one of their folders, or as a path. None means the built-in one alone."""

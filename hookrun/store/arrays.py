@@ -149,7 +149,12 @@ class Array:
         return self._source.mapped(self._dataset)
 
     def read_into(self, buffer: NDArray[Any], start: int = 0) -> None:
-        """Fill a contiguous NumPy array with the rows from `start` on."""
+        """Fill a contiguous NumPy array with consecutive rows.
+
+        Args:
+            buffer: The array, whose length says how many rows are read.
+            start: The first row.
+        """
         with self._source.reading():
             self._dataset.read_direct(buffer, np.s_[start : start + len(buffer)])
 
@@ -228,7 +233,11 @@ class Array:
         return values
 
     def input_size(self, index: int) -> tuple[int, ...]:
-        """The size of the input that one sample's map is of. Empty if the file does not say."""
+        """The size of the input that one sample's map is of. Empty if the file does not say.
+
+        Args:
+            index: The sample's place in the file.
+        """
         if "input_size" in self.attrs:
             return tuple(self.attrs["input_size"])
         sizes = self._source.find(f"{self._samples_path}/input_size")

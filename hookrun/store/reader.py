@@ -91,7 +91,11 @@ class RunResults:
         return layers
 
     def rows_of(self, layer: str) -> list[ReportRow]:
-        """The report's rows of one layer. Those of the model's input have an empty name."""
+        """The report's rows of one layer.
+
+        Args:
+            layer: Its name in the file. The rows of the model's input have an empty one.
+        """
         return self._rows_by_layer.get(layer, []) if layer else [row for row in self.rows if not row.layer]
 
     def layers(self, pattern: str | Iterable[str] | None = None) -> dict[str, Tensors]:

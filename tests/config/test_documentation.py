@@ -15,7 +15,7 @@ def test_every_key_and_option_is_documented(hookrun_cli):
     options = [path.stem for path in BUILT_IN.glob("*/*.yaml") if path.parent.name != "experiment"]
     assert [name for name in (*keys, *options, *METHODS, *METRICS, *AXES) if f"`{name}`" not in MANUAL] == []
     listed = re.findall(r"^  ([\w.]+)  +\S", hookrun_cli("--help").out, re.MULTILINE)
-    assert [key for key in keys if key not in listed] == []
+    assert [key for key in keys if key not in listed] == ["edit.kind"]  # which `edit=` sets
 
 
 @pytest.mark.parametrize("group", keys_with(Trait.GROUP))
