@@ -1,12 +1,36 @@
 """What all tests share: no network, and the command line called in this process."""
 
+import gc
 import ipaddress
 import os
 import socket
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import pytest
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of objects that all stay, and each full collection would visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _own_share(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """A shard that runs in this process sets its threads and its GPU, which must not hold for the next test."""
+    torch = sys.modules.get("torch")
+    threads = torch and torch.get_num_threads()
+    monkeypatch.setattr("hookrun.runner.machine._share", (0, 1))
+    yield
+    if torch:
+        torch.set_num_threads(threads)
 
 
 def _is_local(host: object) -> bool:

@@ -125,8 +125,6 @@ def test_the_attention_of_bert_on_sentences_of_unequal_length(job, hf_model, tmp
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     name = hf_model("bert", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    model = AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager")
-    tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True)
     layer = (
         "bert.encoder.layer.{}.attention.self" if Path(name).is_dir() else "distilbert.transformer.layer.{}.attention"
     )
@@ -134,6 +132,9 @@ def test_the_attention_of_bert_on_sentences_of_unequal_length(job, hf_model, tmp
 
     run = job("hook=attention", f"model.name={name}", f"layers={layer.format('*')}")
 
+    # After the job, which fetches the tokenizer's files. Without them transformers makes one that knows no word.
+    model = AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager")
+    tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True)
     for index, prompt in enumerate(PROMPTS):
         encoded = tokenizer(prompt, return_tensors="pt")
         alone, length = model(**encoded, output_attentions=True), len(encoded.tokens())
