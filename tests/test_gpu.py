@@ -36,6 +36,13 @@ class Net(nn.Module):
         return self.function(self, x)
 
 
+class Moving(nn.Linear):
+    """Takes its input to its own device, as a layer under a `device_map` does."""
+
+    def forward(self, x):
+        return super().forward(x.to(self.weight.device)).tanh()
+
+
 def assert_is_the_plain_nets(tensors):
     net = Net()
     activation = net.a(X)
@@ -135,6 +142,26 @@ def test_a_model_stays_where_it_lies(record, first, second):
     results = record(model, X, layers=["a", "b"], target=0, attribution="saliency")
     assert_is_the_plain_nets(results["a"])
     assert {f"cuda:{first}", f"cuda:{second}"} == {word for word in results.provenance["device"].split() if ":" in word}
+
+
+@two_gpus
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"edit": "mean", "edit.unit": [1, 2], "lens": True},
+        {"edit": "patch", "edit.source": "other.npy", "sweep": {"edit.unit": [0, 1]}},
+        {"edit": "add", "edit.vector": "vector.npy", "edit.estimate": True, "hook": "none"},
+    ],
+)
+def test_an_edit_on_a_second_gpu_gives_what_the_cpu_gives(record, tmp_path, monkeypatch, edit):
+    monkeypatch.chdir(tmp_path)
+    for name, values in (("x", X), ("other", X.flip(0)), ("vector", X[0])):
+        np.save(name, values.numpy())
+    on_cpu, split = (nn.Sequential(nn.Linear(4, 4), *(Moving(4, 4) for _ in range(2))) for _ in range(2))
+    split.load_state_dict(on_cpu.state_dict())
+    split.to(1)[0].to(0)
+    keys = {"layers": "1", "edit.layer": "1", "hook": "forward", "target": 0, **edit}
+    assert_same_files(record(split, "x.npy", **keys), record(on_cpu, "x.npy", device="cpu", **keys))
 
 
 @two_gpus

@@ -29,6 +29,11 @@ class Replace(Tap):
         self._changes, self._repairs = changes, repairs
         self._given: dict[Call, list[tuple[Tensor, Tensor, int]]] = {}  # the caller's, the layer's, and its version
 
+    @contextmanager
+    def attached(self, calls: Calls) -> Iterator[None]:
+        self._at_home = calls.model.at_home
+        yield
+
     def enter(self, call: Call, given: Arguments) -> Arguments:
         changed = call.map_inputs(lambda key, leaf: self._replaced(key, leaf, in_place=False), given)
         pairs = zip(trees.tensors(given), trees.tensors(changed), strict=True)
@@ -50,7 +55,7 @@ class Replace(Tap):
         if key not in self._changes:
             return leaf
         plain = unwrap(leaf)
-        changed = self._changes[key](plain)
+        changed = self._changes[key](plain._replace(data=self._at_home(plain.data))).to(plain.data.device)
         return plain.rebuild(plain.data.copy_(changed) if in_place else changed)
 
 
@@ -69,7 +74,7 @@ class ReplaceHeads(Tap):
 
         def change(heads: Tensor) -> Tensor:
             for key in open_keys():
-                heads = self._changes[key](unwrap(heads))
+                heads = self._changes[key](unwrap(calls.model.at_home(heads))).to(heads.device)
             return heads
 
         with HeadsTap(lambda: bool(open_keys()), change):

@@ -88,7 +88,8 @@ def hydra_globals(config: DictConfig | None = None) -> Iterator[None]:
     try:
         yield
     finally:
-        base.version_base, current.cfg = before
+        # Looked up anew, since a launcher that runs a task in this process replaces them by copies.
+        version.VersionBase.instance().version_base, HydraConfig.instance().cfg = before
 
 
 def group_exists(loader: ConfigLoader, group: str) -> bool:
