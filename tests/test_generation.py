@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import hookrun
+from hookrun.common.records import storable
 from hookrun.runner import generation
 
 transformers = pytest.importorskip("transformers")
+AutoModelForCausalLM, AutoTokenizer = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
 TEXTS = ["a cat", "the dogs ran on a mat", "dog", "the cat sat"]
 LAYER = "model.layers.0"
 
@@ -39,6 +41,34 @@ def test_recorded_values_are_those_of_the_steps(respond, text_models, monkeypatc
         assert results.samples.response[row] == tokenizer.decode(ids[start:], skip_special_tokens=True)
         states = torch.cat([step[1][0] for step in true.hidden_states])
         np.testing.assert_allclose(results[LAYER].activation.row(row)[:-1], states, atol=1e-4)
+
+
+@pytest.mark.parametrize("edit", ["all", "last", "response", "patch"])
+def test_an_edit_is_on_in_each_step(respond, text_models, tmp_path, edit):
+    model, tokenizer = (kind.from_pretrained(text_models["chat"]) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    vector, pairs = torch.linspace(-9, 9, 16), [("a cat", "a dog ran"), ("the dogs ran", "cat.")]
+    np.save(tmp_path / "v.npy", vector)
+    (tmp_path / "t.csv").write_text("text,other\n" + "\n".join(map(",".join, pairs)))
+    keys = {"edit": "add", "edit.vector": tmp_path / "v.npy", "edit.at": edit}
+    keys = {"edit": "patch", "edit.source": "other", "edit.at": "last"} if edit == "patch" else keys
+    results = respond(texts=tmp_path / "t.csv", **keys, **{"edit.layer": LAYER})
+    for row, (text, other) in enumerate(pairs):
+        source = model(**tokenizer(other, return_tensors="pt"), output_hidden_states=True).hidden_states[1][:, -1]
+        steps = []
+
+        def change(_, __, output, source=source, steps=steps):
+            if edit == "patch":
+                output[:, -1] = output[:, -1] if steps else source
+            elif steps or edit != "response":
+                output[:, 0 if edit == "all" else -1 :] += vector
+            steps.append(output[0].clone())
+
+        with model.model.layers[0].register_forward_hook(change):
+            ids = model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=6)[0]
+        assert "".join(results.samples.tokens.row(row)).startswith(text)
+        said = tokenizer.decode(ids[len(steps[0]) :], skip_special_tokens=True)
+        assert results.samples.response[row] == storable(said)
+        np.testing.assert_allclose(results[LAYER].activation.row(row)[:-1], torch.cat(steps), atol=1e-4)
 
 
 def test_a_decoder_generates_with_cross_attention(respond, text_models):

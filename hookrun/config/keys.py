@@ -163,8 +163,8 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "generate.temperature has no effect, since nothing is generated. Set generate.max_new_tokens=."
     if config.generate.max_new_tokens and config.dataset.decoder_column:
         yield "generate and dataset.decoder_column both give the decoder its text. Remove one."
-    if config.generate.max_new_tokens and config.edit.kind != "none":
-        yield "generate cannot be combined with an edit. Remove one."
+    if config.generate.max_new_tokens and config.edit.estimate:
+        yield "edit.estimate runs no edited pass, so it cannot generate. Remove it, or generate.max_new_tokens."
     yield from _edit_conflicts(config)
     if config.metrics and not config.attribution:
         yield "metrics measure attribution maps. Add a method, such as attribution=[gradcam]."

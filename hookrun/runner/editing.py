@@ -178,7 +178,9 @@ def dataset_means(engine: Engine, keys: Sequence[Key]) -> dict[Key, Tensor]:
     sums: dict[Key, tuple[Tensor, Tensor]] = {}
     samples = engine.setup.samples
     with closing(load_samples(samples, range(len(samples)), workers=1, ahead=2 * engine.strategy.batch_size)) as loaded:
-        for group in stacking((each for each in loaded if isinstance(each, Sample)), engine.strategy.batch_size):
+        for group in stacking(
+            (engine.setup.as_prompt(each) for each in loaded if isinstance(each, Sample)), engine.strategy.batch_size
+        ):
             for first, *_ in engine.record(group, wanted=wanted):
                 for key in first.tensors.keys() & keys:
                     total, count = position_sums(first.tensors[key])
@@ -199,8 +201,10 @@ def stacking(samples: Iterable[Sample], most: int) -> Iterator[list[Sample]]:
 
 def _places(at: str, rows: SampleTensor, sample: Sample) -> list[Tensor]:
     """For one sample: the real, and chosen, indices along each axis."""
-    if at != "all" and (dim := positions.sequence_axis(rows.axes)) is not None:
-        rows = replace(rows, masks={**rows.masks, dim: positions.flags(at, rows, [sample], "edit.at")})
+    if (at != "all" or sample.response is not None) and (dim := positions.sequence_axis(rows.axes)) is not None:
+        rows = replace(
+            rows, masks={**rows.masks, dim: positions.flags(at, rows, [sample], "edit.at", prompt_only=True)}
+        )
     flags = [(rows.real_along(dim), size) for dim, size in enumerate(rows.tensor.shape) if dim]
     return [
         torch.arange(size, device=rows.tensor.device) if real is None else real[0].nonzero()[:, 0]

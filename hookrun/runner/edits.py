@@ -60,8 +60,9 @@ class Change:
                 flags = torch.zeros(tensor.shape[dims[0]], dtype=torch.bool)
                 flags[list(numbers)] = True
                 found.append(along(flags.to(tensor.device), dims[0], tensor.ndim))
-        if self.at != "all" and (dim := positions.sequence_axis(rows.axes)) is not None:
-            found.append(rows.along(dim, positions.flags(self.at, rows, samples, "edit.at")))
+        prompt_only = self.kind == "patch" and samples[0].response is not None  # a partner has no response
+        if (self.at != "all" or prompt_only) and (dim := positions.sequence_axis(rows.axes)) is not None:
+            found.append(rows.along(dim, positions.flags(self.at, rows, samples, "edit.at", prompt_only)))
         return reduce(torch.logical_and, found, torch.ones((), dtype=torch.bool, device=tensor.device))
 
     def objection(self, layout: Layout) -> str | None:

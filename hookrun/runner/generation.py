@@ -5,8 +5,9 @@ A whole pass over prompt and response must give the logits of the steps, or else
 
 import inspect
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,10 +18,13 @@ from hookrun.capturing.forward import Tap, forward
 from hookrun.common.records import Column, Findings, Key
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.editing import Editor
+from hookrun.runner.edits import UNEDITED
+from hookrun.runner.engine import BatchResult, Engine, Strategy
 from hookrun.runner.grouping import Grouping
 from hookrun.runner.outputs import Computed, Output, RunRequest, sample_key
 from hookrun.runner.setup import Setup
+from hookrun.runner.variants import EditPlan
 from hookrun.tensors import trees
 from hookrun.tensors.batch import DECODER, MAIN, Batch, Sample
 
@@ -70,12 +74,11 @@ class _Draft:
 
 
 class Generation:
-    """`taps` gives the taps of the edits for a batch, and `caches` says whether they allow a cache."""
+    """Generates under the one edit that such a pass has, if any."""
 
-    def __init__(
-        self, engine: Engine, grouping: Grouping, taps: Callable[[Batch], Sequence[Tap]], caches: bool = True
-    ) -> None:
-        self._engine, self._grouping, self._taps, setup = engine, grouping, taps, engine.setup
+    def __init__(self, engine: Engine, grouping: Grouping, edits: EditPlan) -> None:
+        self._engine, self._grouping, self._edits, setup = engine, grouping, edits, engine.setup
+        self._edit = next(iter(edits.edits), UNEDITED)
         self._settings, self._samples, model = setup.config.generate, setup.samples, engine.layers.model
         self._parameters = inspect.signature(model.forward).parameters
         declared = getattr(model, "generation_config", None)
@@ -86,7 +89,8 @@ class Generation:
         self._first = getattr(declared, "forced_bos_token_id", None) if self._has_decoder else None
         self._sequence = DECODER if self._has_decoder else MAIN
         self._cache = next((name for name in _CACHES if name in self._parameters), "")
-        caches &= bool(self._cache) and bool(setup.examples[0].padding)
+        # A frozen layer needs the unedited values of each new token too.
+        caches = bool(self._cache and setup.examples[0].padding and not self._edit.frozen)
         self._ways = [_Way(together, cached) for cached in (True, False)[not caches :] for together in (True, False)]
         self._failed: set[_Way] = setup.derived.setdefault(Generation, set())
         self._most = self._settings.max_new_tokens or 0
@@ -161,8 +165,9 @@ class Generation:
 
     def _logits(self, batch: Batch, places: Tensor, cached: bool) -> tuple[Tensor, Any]:
         """(sample, place, token) for `places` of shape (sample, place), and the model's output."""
-        engine, strategy, options = self._engine, self._engine.strategy, dict[str, Any]()
-        taps = [*engine.taps(batch, strategy), *self._taps(batch)]
+        engine, strategy, options = self._engine, replace(self._engine.strategy, head=None), dict[str, Any]()
+        repairs, *others = engine.taps(batch, strategy, fuses=False)
+        taps = [repairs, *sorted([*others, *self._edit_taps(batch, strategy)], key=attrgetter("rank"))]
         if "logits_to_keep" in self._parameters and not self._edits_head(taps):
             options["logits_to_keep"], places = places.unique(return_inverse=True)
         if cached:
@@ -171,6 +176,19 @@ class Generation:
             output = forward(engine.layers, replace(batch, kwargs=batch.kwargs | options), taps).output
         logits = trees.leaves(output)[engine.diagnosis.targets[0].readout.logits or ""].detach()
         return logits[torch.arange(len(batch), device=places.device)[:, None], places].float(), output
+
+    def _edit_taps(self, batch: Batch, strategy: Strategy) -> list[Tap]:
+        edit, base = self._edit, [BatchResult(batch, 0, {}, None, None)]
+        if batch.samples[0].cached:  # patches are of the prompt, which the cache holds by now
+            edit = replace(edit, changes=tuple(change for change in edit.changes if change.kind != "patch"))
+        if not edit.changes:
+            return []
+        if edit.frozen or edit.source:
+            touched: dict[str, set[str]] = {}
+            for layer, kind in edit.sites():
+                touched.setdefault(layer, set()).add(kind)
+            base = self._engine.run_batch(batch, strategy, wanted=touched)
+        return Editor(self._engine, base, strategy, self._edits.sources).taps([edit], [{}])
 
     def _edits_head(self, taps: Sequence[Tap]) -> bool:
         """Whether a tap lies after the model's body, where it needs every position."""

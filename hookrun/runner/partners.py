@@ -36,6 +36,7 @@ class Partners:
             partner = self._setup.samples.partner(sample, self._source)
         else:
             partner = self._dataset.load(self._place(sample.id))
+        partner = self._setup.as_prompt(partner)
         return replace(partner, index=sample.index, label=sample.label, extras=partner.extras | sample.extras)
 
     def digest(self) -> str | None:

@@ -65,7 +65,7 @@ def _compute(planned: Pass, audit: Audit, engine: Engine, group: list[Sample] | 
     if not planned.setup.config.generate.max_new_tokens:
         yield from _record(planned, audit, engine, group)
         return
-    for part in Generation(engine, planned.grouping, lambda _: []).responded(group):
+    for part in Generation(engine, planned.grouping, planned.edits).responded(group):
         yield from _record(planned, audit, engine, audit.choose(part))
 
 

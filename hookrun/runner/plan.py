@@ -146,7 +146,7 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
             shared |= _describe_speed(engine, example, rewrites)
             columns, rehearsed = _rehearse(outputs, example, engine)
             if setup.config.generate.max_new_tokens:
-                Generation(engine, Grouping(1), lambda _: []).rehearse()
+                Generation(engine, Grouping(1), edits).rehearse()
         is_tunable = rewrites is not None or (setup.examples[0].padding and fast.may_rewrite(setup, diagnosis))
         replicates = is_tunable and not demands.one_thread and fast.suits_replicas(setup, diagnosis)
 
@@ -200,6 +200,8 @@ def _group(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, list[Run]] = {}
     for run in runs:
         shared = {key: value for key, value in as_values(run.config).items() if key not in PER_RUN}
+        if run.config.generate.max_new_tokens:  # each edit leads to other responses, and so to other samples
+            shared["edit"] = as_values(run.config)["edit"]
         groups.setdefault(json.dumps(shared, sort_keys=True, default=str), []).append(run)
     return list(groups.values())
 

@@ -105,6 +105,10 @@ class Setup:
         """Copies of the weights in other forms, which go when the model does."""
         return {}
 
+    def as_prompt(self, sample: Sample) -> Sample:
+        """Under `generate`, in the form of a sample whose response is still empty."""
+        return self.samples.with_response(sample, []) if self.config.generate.max_new_tokens else sample
+
     def release(self) -> None:
         """Free the model. The device is chosen anew, since this process may since have been given another."""
         for name in ("model", "layers", "dry", "derived"):
@@ -206,7 +210,8 @@ class Setup:
         with closing(load_samples(self.samples, range(len(self.samples)) if may_lack else (), 0, 0)) as loaded:
             for sample in loaded:
                 if isinstance(sample, Sample) and sample.mask is not None:
-                    positions.chosen(choice, sample, int(sample.mask.sum()), key)
+                    count = int(sample.mask.sum()) + (self.config.generate.max_new_tokens or 0)
+                positions.chosen(choice, self.as_prompt(sample), count, key)
 
 
 def _digest(model: nn.Module) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from hookrun.common.messages import did_you_mean
 from hookrun.errors import BadInput
 from hookrun.tensors.axes import Axes, SampleTensor
-from hookrun.tensors.batch import MAIN, Sample
+from hookrun.tensors.batch import DECODER, MAIN, Sample
 
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?")
 
@@ -52,6 +52,33 @@ def chosen(choice: str, sample: Sample, count: int, key: str) -> Sequence[int]:
         raise BadInput(f"{key}={choice}: the sample {sample.id!r} has {count} positions, and no {value}.") from None
 
 
+def _while_generating(choice: str, sample: Sample, prompt: int, count: int) -> Sequence[int]:
+    """For an edit. No position may depend on how long the response gets, so the end is that of the `prompt`.
+
+    `last` is the newest token of each step: the prompt's last, and then each of the response.
+    """
+    if choice in ("last", "-1", "response"):
+        return range(prompt - (choice != "response"), count)
+    if bounds := _SLICE.fullmatch(":" if choice == "all" else choice):
+        start, stop, step = (None if bound is None else int(bound) for bound in bounds.groups())
+        start, stop = (max(prompt + each, 0) if each is not None and each < 0 else each for each in (start, stop))
+        return range(count)[start:stop:step]
+    if choice.isdecimal():
+        return [int(choice)]
+    if sample.text is not None and sample.offsets is not None:
+        offsets = sample.offsets[:prompt]
+        sample = replace(sample, offsets=offsets, text=sample.text[: max(end for _, end in offsets)])
+    return chosen(choice, sample, prompt, "edit.at")
+
+
+def _prompt_length(sample: Sample, axes: Axes, dim: int) -> int | None:
+    """How many positions of this axis precede those that were generated. None if none of it is generated."""
+    has_decoder = sample.decoder_tokens is not None
+    if sample.response is None or (dim - 1, DECODER if has_decoder else MAIN, "same") not in axes.follows:
+        return None
+    return 1 if has_decoder else sample.response_start
+
+
 def _found_in_text(text: str, sample: Sample, setting: str) -> list[int]:
     """The tokens of its first occurrence, as a whole word if it is there as one."""
     if sample.text is None or sample.offsets is None:
@@ -75,8 +102,8 @@ def objection(choice: str, axes: Axes) -> str | None:
     return None
 
 
-def flags(choice: str, rows: SampleTensor, samples: Sequence[Sample], key: str) -> Tensor:
-    """(sample, position) along `sequence_axis`: the chosen ones."""
+def flags(choice: str, rows: SampleTensor, samples: Sequence[Sample], key: str, prompt_only: bool = False) -> Tensor:
+    """(sample, position) along `sequence_axis`: the chosen ones. `prompt_only` leaves out any that were generated."""
     dim = sequence_axis(rows.axes)
     assert dim is not None
     real = rows.real_along(dim)
@@ -84,9 +111,13 @@ def flags(choice: str, rows: SampleTensor, samples: Sequence[Sample], key: str) 
     found = torch.zeros_like(real)
     for row, sample in enumerate(samples):
         places = real[row].nonzero()[:, 0]
-        found[row, places[[number for number in chosen(choice, sample, len(places), key) if number < len(places)]]] = (
-            True
-        )
+        prompt = _prompt_length(sample, rows.axes, dim) if key == "edit.at" else None
+        if prompt is None:
+            numbers = chosen(choice, sample, len(places), key)
+        else:
+            every = _while_generating(choice, sample, prompt, sample.cached + len(places))
+            numbers = [number - sample.cached for number in every if number < prompt or not prompt_only]
+        found[row, places[[number for number in numbers if 0 <= number < len(places)]]] = True
     return found.to(rows.tensor.device)
 
 
