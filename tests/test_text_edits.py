@@ -1,0 +1,180 @@
+"""Targets, positions and edits on padded texts equal transformers on each text alone."""
+
+import json
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+from references import assert_close, pictures, resnet, row
+
+from hookrun.errors import BadInput
+
+transformers = pytest.importorskip("transformers")
+
+ROWS = [
+    {"text": "a cat ran", "other": "a cat sun", "answer": " cat", "wrong": "x", "word": "cat", "long": "no", "odd": "a"},
+    {"text": "the dog", "other": "one dig", "answer": "y", "wrong": " cat", "word": "dog", "long": " cat.", "odd": "b"},
+    {"text": "on mats or cats", "other": "in hats of cats", "answer": "z", "wrong": "q", "word": "or", "long": "k", "odd": "c"},
+]  # fmt: skip
+DIFFERENCE = "logit(answer)-logit(wrong)"
+
+
+class Language:
+    """A tiny language model, run by hookrun and by hand."""
+
+    def __init__(self, folder, record, path):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        path.write_text("".join(json.dumps(each) + "\n" for each in ROWS))
+        self.record = lambda **keys: record(
+            {"_group_": "hf", "name": folder}, {"path": str(path), "chat": False}, **{"hook": "none"} | keys
+        )
+
+    def ids(self, text):
+        return self.tokenizer(text)["input_ids"]
+
+    def logits(self, ids, before=(), after=()):
+        with ExitStack() as stack:
+            for name, fn in dict(before).items():
+                module = self.model.get_submodule(name)
+                stack.enter_context(module.register_forward_pre_hook(lambda _, given, fn=fn: fn(given[0])))
+            for name, fn in dict(after).items():
+                module = self.model.get_submodule(name)
+                stack.enter_context(module.register_forward_hook(lambda _, given, output, fn=fn: fn(output)))
+            return self.model(torch.tensor([ids])).logits[0]
+
+    def difference(self, each, column="text", **hooks):
+        last = self.logits(self.ids(each[column]), **hooks)[-1]
+        return (last[self.ids(each["answer"])] - last[self.ids(each["wrong"])]).item()
+
+    def seen(self, text, layer, side="after"):
+        kept = []
+        self.logits(self.ids(text), **{side: {layer: kept.append}})
+        return kept[0].detach()
+
+
+@pytest.fixture
+def llama(text_models, record, tmp_path):
+    return Language(text_models["chat"], record, tmp_path / "rows.jsonl")
+
+
+def replaced(place, values):
+    def change(tensor):
+        tensor = tensor.clone()
+        tensor[place] = values
+        return tensor
+
+    return change
+
+
+def test_patching_each_head_of_grouped_queries(llama):
+    sweep = {"edit.layer": "glob(model.layers.*.self_attn)", "edit.head": range(2)}
+    results = llama.record(target=DIFFERENCE, edit={"kind": "patch", "source": "other"}, sweep=sweep)
+    assert results.runs[0].provenance["head"] == "lm_head"
+    for number, run in enumerate(results.runs):
+        layer, place = f"model.layers.{number // 2}.self_attn.o_proj", np.s_[..., number % 2 * 8 : number % 2 * 8 + 8]
+        patches = [replaced(place, llama.seen(each["other"], layer, "before")[place]) for each in ROWS]
+        truth = [llama.difference(each, before={layer: patch}) for each, patch in zip(ROWS, patches, strict=True)]
+        assert_close(run.samples.target[:], truth)
+    assert_close(run.samples.target_unedited[:], [llama.difference(each) for each in ROWS])
+    assert_close(run.samples.target_source[:], [llama.difference(each, "other") for each in ROWS])
+
+
+def test_partners_of_unequal_length_need_positions_that_agree(llama):
+    edit, layer = {"kind": "patch", "source": "odd", "layer": "model.layers.0"}, "model.layers.0"
+    with pytest.raises(BadInput, match=r"line 1.*edit\.at=last"):
+        llama.record(target=DIFFERENCE, edit=edit)
+    results = llama.record(target=DIFFERENCE, edit=edit | {"at": "last"})
+    patches = [replaced(np.s_[:, -1], llama.seen(each["odd"], layer)[:, -1]) for each in ROWS]
+    truth = [llama.difference(each, after={layer: patch}) for each, patch in zip(ROWS, patches, strict=True)]
+    assert_close(results.samples.target[:], truth)
+
+
+def test_a_column_chooses_the_positions_that_are_edited_and_recorded(llama):
+    layer, places = "model.layers.0.mlp", [[1], [4, 5, 6], [7, 8]]
+    edit = {"kind": "zero", "layer": layer, "at": "word"}
+    results = llama.record(target=DIFFERENCE, edit=edit)
+    truth = [llama.difference(r, after={layer: replaced(np.s_[:, at], 0)}) for r, at in zip(ROWS, places, strict=True)]
+    assert_close(results.samples.target[:], truth)
+    for layout in ("padded", "packed"):
+        keys = {"hook": "forward", "layers": [layer], "positions": "word", "layout": layout}
+        whole, mean = llama.record(**keys, sweep={"reduce": ["none", "mean"]})
+        for index, (each, at) in enumerate(zip(ROWS, places, strict=True)):
+            truth = llama.seen(each["text"], layer)[0, at]
+            assert_close(whole[layer].activation.row(index), truth)
+            assert_close(mean[layer].activation[index], truth.mean(0))
+
+
+def test_the_mean_leaves_out_the_padding(llama):
+    layer = "model.layers.0"
+    mean = torch.cat([llama.seen(each["text"], layer)[0] for each in ROWS]).mean(0)
+    results = llama.record(target=DIFFERENCE, edit={"kind": "mean", "layer": layer, "at": "last"})
+    truth = [llama.difference(each, after={layer: replaced(np.s_[:, -1], mean)}) for each in ROWS]
+    assert_close(results.samples.target[:], truth)
+
+
+def test_an_answer_of_several_tokens_is_teacher_forced(llama):
+    layer = "model.layers.0"
+    results = llama.record(target="logprob(long)", hook="tensor", layers=[layer])
+    for index, each in enumerate(ROWS):
+        prompt, answer, kept = llama.ids(each["text"]), llama.ids(each["long"]), []
+        steps = llama.logits(prompt + answer, after={layer: kept.append})[len(prompt) - 1 : -1].log_softmax(1)
+        truth = steps[range(len(answer)), answer].sum()
+        assert results.samples.target[index] == pytest.approx(truth.item(), abs=1e-4)
+        assert_close(results[layer].gradient.row(index), torch.autograd.grad(truth, kept)[0][0, : len(prompt)])
+
+
+def test_a_quoted_token_and_the_next_token_loss(llama):
+    token, loss = llama.record(sweep={"target": ['logit(" cat")', "loss"]})
+    for index, each in enumerate(ROWS):
+        ids = torch.tensor([llama.ids(each["text"])])
+        output = llama.model(ids, labels=ids)
+        assert token.samples.target[index] == pytest.approx(output.logits[0, -1, llama.ids(" cat")].item(), abs=1e-4)
+        assert loss.samples.target[index] == pytest.approx(output.loss.item(), abs=1e-4)
+
+
+def test_the_last_blocks_lens_is_the_output(llama):
+    results = llama.record(target=DIFFERENCE, lens=True, layers=["model.layers.0", "model.layers.1"])
+    assert_close(results["model.layers.1"].lens[:], [llama.difference(each) for each in ROWS])
+    early = [llama.seen(each["text"], "model.layers.0") for each in ROWS]
+    truth = [llama.difference(r, after={"model.layers.1": lambda _, t=t: t}) for r, t in zip(ROWS, early, strict=True)]
+    assert_close(results["model.layers.0"].lens[:], truth)
+
+
+def test_an_edit_of_earlier_positions_in_the_last_block_cannot_reach_the_target(llama):
+    results = llama.record(target=DIFFERENCE, edit={"kind": "zero", "layer": "model.layers.1", "at": 0})
+    assert row(results, "model.layers.1", "edit").cause == "edit_unreached"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"target": "logit(long)"}, "line 1.*several tokens.*logprob"),
+        ({"target": "logit(anser)"}, "no column 'anser'.*answer"),
+        ({"target": "logit(9999)"}, "9999"),
+        ({"positions": "wrong", "hook": "forward", "layers": ["model.norm"]}, "'x' is not in the text"),
+        ({"edit": {"kind": "zero", "layer": "model.norm", "at": 7}}, "7 positions, and no 7"),
+        ({"edit": {"kind": "patch", "layer": "model.norm", "source": "othr"}}, "Did you mean.*other"),
+    ],
+)
+def test_what_cannot_work_for_some_sample_is_refused(llama, keys, message):
+    with pytest.raises(BadInput, match=message):
+        llama.record(**keys)
+
+
+def test_a_class_by_name_a_difference_and_a_unit(record, tmp_path):
+    model, x, kept = resnet((32, 32)), pictures(3), []
+    (tmp_path / "classes.txt").write_text("\n".join([*"abcdefgh", "dog", "cat"]))
+    np.save(tmp_path / "x.npy", x.numpy())
+    dataset = {"path": str(tmp_path / "x.npy"), "classes": str(tmp_path / "classes.txt")}
+    sweep = {"target": ["dog", "logprob(cat)-logit(2)", "unit(layer3:37)"]}
+    runs = record(model, dataset, layers=["layer2"], sweep=sweep).runs
+    for layer in (model.layer2, model.layer3):
+        layer.register_forward_hook(lambda _, given, output: kept.append(output))
+    logits = model(x)
+    truths = [logits[:, 8], logits.log_softmax(1)[:, 9] - logits[:, 2], kept[1][:, 37].mean((1, 2))]
+    for run, truth in zip(runs, truths, strict=True):
+        assert_close(run.samples.target[:], truth)
+        assert_close(run["layer2"].gradient[:], torch.autograd.grad(truth.sum(), kept[0], retain_graph=True)[0], 1e-3)
+    assert_close(runs[0].samples.confidence[:], logits.softmax(1).amax(1))
