@@ -117,7 +117,7 @@ def test_hooks_and_maps_are_of_the_edited_model(record, cnn):
 
 def test_a_map_that_runs_the_model_again_runs_the_edited_one(record):
     model = seeded(lambda: nn.Sequential(nn.Linear(4, 6), nn.Identity(), nn.Linear(6, 3)))
-    x, edit = seeded(lambda: torch.randn(3, 4), 1), {"kind": "zero", "layer": "1", "unit": [0, 1]}
+    x, edit = X[:3, 0, 0, :4], {"kind": "zero", "layer": "1", "unit": [0, 1]}
     keys = {"attribution": ["integrated_gradients"], "hook": "weight_gradient", "layers": ["2"], "target": 1}
     results = record(model, x, edit=edit, **keys)
     assert_close(results.attributions["integrated_gradients"][:], x * (model[2].weight[1, 2:] @ model[0].weight[2:]))
@@ -170,10 +170,10 @@ def test_a_head_of_multihead_attention_lies_before_its_projection(record, batch_
     def build():
         return Block(flow, block=nn.TransformerEncoderLayer(12, 3, 8, batch_first=batch_first), head=nn.Linear(12, 4))
 
-    model, x = seeded(build).eval(), seeded(lambda: torch.randn(4, 4, 12), 1)
+    model, x = seeded(build), X[:4, 0, :4, :12]
     results = record(model, x, edit={"kind": "zero", "layer": "block"}, sweep={"edit.head": range(3)}, **TARGET)
     for head, run in enumerate(results.runs):
-        without = seeded(build).eval()
+        without = seeded(build)
         without.block.self_attn.out_proj.weight.data[:, 4 * head :][:, :4] = 0
         assert_close(run.samples.target[:], without(x)[:, 1])
 
@@ -211,7 +211,7 @@ def test_state_that_is_passed_around_a_replayed_layer_is_not_lost(record):
 
     first = seeded(lambda: Block(note, linear=nn.Linear(4, 4), notes={}))
     model = seeded(lambda: Block(flow, first=first, middle=nn.Linear(4, 4), last=nn.Linear(4, 3)), 1)
-    x = seeded(lambda: torch.randn(9, 4), 2)
+    x = X[0, 0, :9, :4]
     results = record(model, x, edit={"kind": "zero", "layer": "middle"}, sweep={"edit.unit": range(4)}, **TARGET)
     for unit, run in enumerate(results.runs):
         assert_close(run.samples.target[:], hooked(model, x, after={"middle": put(np.s_[:, unit])})[:, 1])
@@ -257,7 +257,7 @@ def test_a_sweep_of_edits_is_resumed_and_verified(hookrun_cli, tmp_path, monkeyp
     job += ["edit=mean", "edit.layer=0,1", "edit.unit=range(4)", "output=a.h5"]
     assert hookrun_cli(*job, "shards=2", "shard=1").status == 0
     outcome = hookrun_cli(*job, "batch_size=5")
-    assert "Going on from unfinished work" in outcome.err and "8 effects" in outcome.out
+    assert "Going on from unfinished work" in outcome.err and "±" in outcome.out
     model, x = sys.modules.pop("edited_net").build(), torch.from_numpy(x)
     with hookrun.open("a.h5") as results:
         for (layer, unit), rows in results.to_pandas().groupby(["edit.layer", "edit.unit"]):

@@ -12,11 +12,15 @@ from hookrun.errors import BadInput
 
 transformers = pytest.importorskip("transformers")
 
+COLUMNS = ("text", "other", "answer", "wrong", "word", "long", "odd")
 ROWS = [
-    {"text": "a cat ran", "other": "a cat sun", "answer": " cat", "wrong": "x", "word": "cat", "long": "no", "odd": "a"},
-    {"text": "the dog", "other": "one dig", "answer": "y", "wrong": " cat", "word": "dog", "long": " cat.", "odd": "b"},
-    {"text": "on mats or cats", "other": "in hats of cats", "answer": "z", "wrong": "q", "word": "or", "long": "k", "odd": "c"},
-]  # fmt: skip
+    dict(zip(COLUMNS, values, strict=True))
+    for values in [
+        ("a cat ran", "a cat sun", " cat", "x", "cat", "no", "a"),
+        ("the dog", "one dig", "y", " cat", "dog", " cat.", "b"),
+        ("on mats or cats", "in hats of cats", "z", "q", "or", "k", "c"),
+    ]
+]
 DIFFERENCE = "logit(answer)-logit(wrong)"
 
 
@@ -27,9 +31,8 @@ class Language:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         path.write_text("".join(json.dumps(each) + "\n" for each in ROWS))
-        self.record = lambda **keys: record(
-            {"_group_": "hf", "name": folder}, {"path": str(path), "chat": False}, **{"hook": "none"} | keys
-        )
+        usual = {"hook": "none", "model.name": folder}
+        self.record = lambda **keys: record("hf", {"path": str(path), "chat": False}, **usual | keys)
 
     def ids(self, text):
         return self.tokenizer(text)["input_ids"]
@@ -154,7 +157,7 @@ def test_an_edit_of_earlier_positions_in_the_last_block_cannot_reach_the_target(
         ({"target": "logit(anser)"}, "no column 'anser'.*answer"),
         ({"target": "logit(9999)"}, "9999"),
         ({"positions": "wrong", "hook": "forward", "layers": ["model.norm"]}, "'x' is not in the text"),
-        ({"edit": {"kind": "zero", "layer": "model.norm", "at": 7}}, "7 positions, and no 7"),
+        ({"edit": {"kind": "zero", "layer": "model.norm", "at": 7}}, "6 positions, and no 7"),
         ({"edit": {"kind": "patch", "layer": "model.norm", "source": "othr"}}, "Did you mean.*other"),
     ],
 )

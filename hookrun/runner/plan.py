@@ -23,6 +23,7 @@ from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.runner import fast, sequences, sizes, stats, weight_gradients  # noqa: F401  (some only add their outputs)
 from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
 from hookrun.runner.edit_outputs import plan_edits
+from hookrun.runner.edit_plan import EditPlan, plan_aliases, plan_replay
 from hookrun.runner.edits import Edit, Edits
 from hookrun.runner.engine import BatchResult, Engine, Strategy
 from hookrun.runner.generation import Generation
@@ -34,7 +35,6 @@ from hookrun.runner.partners import Partners
 from hookrun.runner.provenance import provenance, sketch
 from hookrun.runner.setup import Setup, Supplied
 from hookrun.runner.targets import Targets
-from hookrun.runner.variants import EditPlan, plan_replay
 from hookrun.store.summaries import is_summarised
 from hookrun.tensors.targets import Target
 
@@ -142,7 +142,7 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
         with Engine(setup, wanted, diagnosis, strategy) as engine:
             example = engine.first_example()
             rewrites, head = fast.choose_rewrites(engine, example), fast.choose_head(engine, example)
-            edits = plan_replay(engine, edits)
+            edits = plan_replay(engine, plan_aliases(engine, edits, example))
             shared |= _describe_speed(engine, example, rewrites)
             columns, rehearsed = _rehearse(outputs, example, engine)
             if setup.config.generate.max_new_tokens:

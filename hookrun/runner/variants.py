@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hookrun.capturing.forward import Tap
-from hookrun.capturing.replay import ChangedRows, Memory, Replay, TileAxes
+from hookrun.capturing.replay import ChangedRows, Memory, Replay
 from hookrun.capturing.taps import Wanted
 from hookrun.common.causes import Finding
 from hookrun.common.messages import log
@@ -18,97 +18,21 @@ from hookrun.common.records import ALONE, GRADIENT_KINDS, Caution, Key, gradient
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError, RunFailed, explain
 from hookrun.runner.audit import Audit, Misled
+from hookrun.runner.edit_plan import EditPlan, may_tile, repairs_with
 from hookrun.runner.editing import Editor, Sizes
 from hookrun.runner.edits import Edit
 from hookrun.runner.engine import BatchResult, Engine, Strategy
-from hookrun.tensors import trees
 from hookrun.tensors.batch import Sample
 
 _BATCH_BYTES = {"cpu": 2 << 20}  # of the largest replayed tensor, for all the edits that share a forward pass
 _DEVICE_BATCH_BYTES, _MOST_COPIES = 48 << 20, 32
 
 
-@dataclass(frozen=True)
-class EditPlan:
-    """How the edits of a pass are run."""
-
-    edits: Sequence[Edit] = ()
-    wanted: Wanted = field(default_factory=dict)  # what is recorded of the edited model
-    sources: Wanted = field(default_factory=dict)  # and of the partners
-    means: Sequence[Key] = ()  # the tensors whose mean over the dataset is needed
-    replayed: TileAxes = field(default_factory=dict)  # the layers that may be answered from the unedited pass
-    touched: frozenset[str] = frozenset()  # the layers that an edit or a lens changes
-
-    def base_taps(self, engine: Engine) -> list[Tap]:
-        """For the unedited pass of a batch."""
-        if not (self.replayed and engine.strategy.shortcuts):
-            return []
-        # On a GPU, finding the rows that changed would stall the queue for longer than it saves.
-        compares_rows = engine.placement.device.type == "cpu" and not engine.strategy.half
-        return [Memory({*self.replayed, *self.touched}, keeps_products=compares_rows)]
-
-
-def plan_replay(engine: Engine, plan: EditPlan) -> EditPlan:
-    """Find the layers around the edited ones that are pure, and try replaying them on the examples."""
-    batching, model, examples = engine.diagnosis.batching, engine.layers, engine.setup.examples
-    is_continued = any(target.readout.is_continued for target in engine.diagnosis.targets)
-    if not plan.touched or batching.keeps_state or batching.random or is_continued:
-        return plan
-    if engine.setup.config.modes.fast_path != "auto" or engine.strategy.repairs.keep_graph:
-        return plan
-    around = {above for layer in plan.touched for above in model.ancestors(layer)}
-    near = {name for name, module in model.by_name.items() if {*model.ancestors(name)[:1]} & around}
-    near = {name for name in near if model.name_of(model[name]) == name}
-    strategy, tiles = replace(engine.strategy, shortcuts=False), _may_tile(engine)
-    samples = examples[:2] if tiles else engine.first_samples
-    with suppress(Exception):  # whatever goes wrong, the edits run without replay
-        once, twice = Memory(near | plan.touched), Memory(near | plan.touched)
-        [plain, *_] = engine.run(samples, strategy, taps=[once], wanted={})
-        [tiled, *_] = engine.run([*samples, *samples], strategy, taps=[twice], wanted={}) if tiles else [plain]
-        axes = _tile_axes(once, twice if tiles else once)
-        order = [layer for layer, _ in engine.diagnosis.returned if layer in plan.touched]
-        for last in {order[len(order) // 2], order[-1]}:
-            replay = Replay(once, axes, 1 + tiles, [last], [last], [last])
-            [again, *_] = engine.run([*samples] * (1 + tiles), strategy, tiled.predicted, [replay], wanted={})
-            if any(difference(*pair) > engine.placement.rounding for pair in _outcomes(again, tiled)):
-                return plan
-        return replace(plan, replayed=axes)
-    return plan
-
-
-def _may_tile(engine: Engine) -> bool:
-    batching = engine.diagnosis.batching
-    return engine.strategy.batch_limit > 1 and not (batching.coupled or batching.random or batching.may_reorder)
-
-
-def _outcomes(ours: BatchResult, theirs: BatchResult) -> Iterator[tuple[Tensor, Tensor]]:
-    for one, other in ((ours.scores, theirs.scores), (ours.target, theirs.target)):
-        if one is not None and other is not None:
-            yield one, other
-
-
-def _tile_axes(once: Memory, twice: Memory) -> TileAxes:
-    """The layers whose output for two copies of a batch is two copies of their output, with the axis of each tensor."""
-    axes: dict[str, dict[str, int | None]] = {}
-    unfit = set()
-    for (layer, number), kept in once.outputs.items():
-        doubled = trees.leaves(twice.outputs[layer, number].output) if (layer, number) in twice.outputs else {}
-        for path, tensor in trees.leaves(kept.output).items():
-            other = doubled.get(path, torch.empty(0))
-            grown = [
-                axis for axis, sizes in enumerate(zip(tensor.shape, other.shape, strict=False)) if len({*sizes}) > 1
-            ]
-            axis = grown[0] if grown else None
-            fits = difference(tensor if axis is None else torch.cat([tensor] * 2, axis), other) < 1e-3
-            if not fits or axes.setdefault(layer, {}).setdefault(path, axis) != axis:
-                unfit.add(layer)
-    return {layer: found for layer, found in axes.items() if layer not in unfit}
-
-
 class Variants:
     """The edited models' results for one batch, made as they are asked for, so that memory holds only a few."""
 
     def __init__(self, engine: Engine, base: Sequence[BatchResult], plan: EditPlan, strategy: Strategy) -> None:
+        strategy = replace(strategy, repairs=repairs_with(strategy.repairs, plan.aliased))
         self._engine, self._base, self._plan, self._strategy = engine, base, plan, strategy
         self._memory = next((tap for tap in base[0].taps if isinstance(tap, Memory)), None)
         self._has_graph = any(kind in GRADIENT_KINDS for kinds in plan.wanted.values() for kind in kinds)
@@ -155,7 +79,7 @@ class Variants:
         )
 
     def _copies(self, waiting: int) -> int:
-        if self._memory is None or not _may_tile(self._engine) or self.editor.batch.stored:
+        if self._memory is None or not may_tile(self._engine) or self.editor.batch.stored:
             return 1
         budget = _BATCH_BYTES.get(self._engine.placement.device.type, _DEVICE_BATCH_BYTES)
         most = min(max(budget // max(self._memory.largest_bytes, 1), 1), _MOST_COPIES)
