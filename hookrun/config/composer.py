@@ -1,9 +1,10 @@
 """Makes a checked `Run` from settings or from Python's keys. Hydra composes once for each choice of groups."""
 
 import os
+import pickle
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, cast
@@ -94,9 +95,11 @@ class Composer:
         overrides = self._hydra_overrides(settings)
         if overrides not in self._composed:
             try:
-                with hydra_globals():
-                    loader, _ = self.hydra_arguments(settings)
-                    composed = loader.load_configuration(PRIMARY, list(overrides), RunMode.RUN)
+                if self._root is None and not self._folders and not any("hydra" in text for text in overrides):
+                    composed = pickle.loads(_built_in(overrides))
+                    composed.hydra.runtime.cwd = os.getcwd()
+                else:
+                    composed = _load(*self.hydra_arguments(settings))
             except MissingConfigException as error:
                 raise BadInput(self._describe_missing(error)) from None
             except RecursionError:
@@ -189,6 +192,18 @@ class Composer:
                 raise BadInput(f"Cannot resolve {error.full_key}: {_describe(error)}") from None
             self._default_output = os.path.join(os.path.expanduser(folder), "results.h5")
         return self._default_output
+
+
+def _load(loader: ConfigLoader, overrides: Sequence[str]) -> DictConfig:
+    with hydra_globals():
+        return loader.load_configuration(PRIMARY, list(overrides), RunMode.RUN)
+
+
+@lru_cache(256)
+def _built_in(overrides: tuple[str, ...]) -> bytes:
+    """A config of hookrun's own files alone, pickled for a quick copy. Composing takes longer than a small run."""
+    chosen = [text.lstrip("+~").partition("=")[0] for text in overrides]
+    return pickle.dumps(_load(config_loader(None, (), chosen), overrides))
 
 
 def _in_hydras_grammar(setting: Setting) -> str:
