@@ -80,6 +80,12 @@ def test_show_and_the_config_that_it_prints(hookrun_cli, tmp_path):
         subprocess.run([sys.executable, "-c", script, command, "a.h5"], check=True, capture_output=True)
 
 
+@pytest.mark.parametrize(("target", "fix"), [("predictd", "Did you mean predicted?"), ("true", "Give a number")])
+def test_a_target_that_names_no_class_is_refused(hookrun_cli, tmp_path, target, fix):
+    outcome = hookrun_cli(*NET, "layers=first", f"target={target}", "output=a.h5")
+    assert (outcome.status, fix in " ".join(outcome.err.split()), [*tmp_path.glob("a.h5*")]) == (2, True, [])
+
+
 def test_layers_and_hooks(hookrun_cli):
     layers = {layer["layer"]: layer for layer in json.loads(hookrun_cli("layers", *NET, "--json").out)}
     assert (layers["head"]["type"], layers["spare"]["cause"]) == ("Linear", "never_called")

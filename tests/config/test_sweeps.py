@@ -3,6 +3,7 @@ import re
 import pytest
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
+from hookrun.config import composer
 from hookrun.errors import BadInput
 
 
@@ -56,6 +57,7 @@ def test_a_sweep_from_yaml(sweep, write):
 
 
 def test_hydra_composes_once_for_each_choice_of_groups(sweep, monkeypatch):
+    composer._built_in.cache_clear()
     calls, load = [], ConfigLoaderImpl.load_configuration
     monkeypatch.setattr(ConfigLoaderImpl, "load_configuration", lambda *given: calls.append(1) or load(*given))
     runs = sweep("+block=range(250)", "layers=[blocks.${block}.attn]", "hook=forward,tensor")

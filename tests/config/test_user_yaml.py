@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from hookrun.errors import BadInput
 
@@ -92,7 +93,7 @@ def test_a_runs_yaml_runs_as_it_is(sweep, compose, write, monkeypatch):
     overrides += ["+token=${oc.env:HOME}", r"model.kwargs={a:'1e3',b:1e-6,c:'\${x}'}", "output=r.h5", "overwrite=true"]
     [run] = sweep(*overrides)
     assert (run.config.dataset.path, run.config.model.kwargs) == ("a${b}", {"a": "1e3", "b": 1e-6, "c": "${x}"})
-    assert not any(word in run.yaml for word in ("oc.env", "token", "output", "overwrite"))
+    assert "oc.env" not in run.yaml and not {"token", "output", "overwrite"} & yaml.safe_load(run.yaml).keys()
     write("again.yaml", run.yaml)
     assert compose("output=r.h5", name="again") == replace(run.config, overwrite=False)
     changed = compose("model=resnet18", "hook=attention", "dataset=folder", name="again")

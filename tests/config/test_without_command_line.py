@@ -67,3 +67,12 @@ def test_an_untrusted_config_resolves_nothing(monkeypatch, backslashes):
 def test_an_untrusted_config_reads_no_other(text):
     with pytest.raises(BadInput, match="--trust"):
         run_from_yaml(text, [], trust=False)
+
+
+def test_a_run_is_untouched_by_those_composed_before_it(compose, tmp_path, monkeypatch):
+    for folder, kwargs in ((tmp_path / "a", {"first": 1}), (tmp_path / "b", {"second": 2})):
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        added = [f"model.kwargs.{name}={value}" for name, value in kwargs.items()]
+        config = compose("model=timm", "model.name=resnet18", "output=${hydra:runtime.cwd}/r.h5", *added)
+        assert (config.output, config.model.kwargs) == (f"{folder}/r.h5", kwargs)
