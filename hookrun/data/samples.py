@@ -2,9 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -265,35 +263,6 @@ def dataset_path(dataset: DatasetConfig, kind: str) -> Path:
     if not dataset.path:
         raise BadInput(f"dataset={kind} needs dataset.path=.")
     return existing_path(dataset.path, "dataset.path")
-
-
-def load_samples(samples: Samples, indices: Iterable[int], workers: int, ahead: int) -> Generator[Loaded, None, None]:
-    """The samples at `indices` in order, with at most `ahead` of them loaded early by `workers` threads.
-
-    The user's own code runs only in the thread that iterates, since it may draw from the global generators.
-    That must be the thread that runs the model.
-    """
-
-    def load(index: int) -> Loaded:
-        try:
-            return samples.load(index)
-        except UnreadableSample as error:
-            return error
-
-    if workers < 1 or ahead < 1 or not samples.thread_safe:
-        yield from map(load, indices)
-        return
-    pool = ThreadPoolExecutor(workers, "hookrun-load")
-    waiting: deque[Future[Loaded]] = deque()
-    try:
-        for index in indices:
-            waiting.append(pool.submit(load, index))
-            if len(waiting) > ahead:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def file_digest(file: BinaryIO) -> str:

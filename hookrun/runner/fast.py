@@ -2,7 +2,9 @@
 
 import copy
 import math
+import multiprocessing
 import platform
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -36,6 +38,7 @@ Result = TypeVar("Result")
 
 REPLICAS = 2
 _WORTH_REWRITING = 1 << 15  # bytes in a sample's largest tensor; below this the mode costs more than it saves
+_WORTH_FORKING = 128  # samples
 _WIDE_HEAD = 32  # classes, below which a head costs next to nothing
 _LARGEST_TO_COPY = 2 << 30  # bytes of weights
 _CPU_BATCH_BYTES = 32 << 20  # of the largest tensor, for every two cores
@@ -163,6 +166,16 @@ def grouping(setup: Setup, diagnosis: Diagnosis, size: int, stored_bytes: int, w
 def workers(config: Config) -> int:
     asked = config.workers
     return asked if isinstance(asked, int) else min(machine.usable_cores(), 16)
+
+
+def processes(setup: Setup, count: int) -> int:
+    """For the user's own loading code. Two could share a file's position, so only the user asks for more than one."""
+    if not setup.samples.runs_user_code or setup.samples.holds == "text" or sys.platform != "linux":
+        return 0
+    if multiprocessing.current_process().daemon:  # which may have no children
+        return 0
+    asked = setup.config.workers
+    return asked if isinstance(asked, int) else int(count >= _WORTH_FORKING)
 
 
 def suits_replicas(setup: Setup, diagnosis: Diagnosis) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from hookrun.common.causes import CAUSES, Finding
 from hookrun.common.records import EVERY_ROW, Caution, Chunk, Column, Key
-from hookrun.data import load_samples
+from hookrun.data import load_in_processes, load_samples
 from hookrun.errors import HookrunError
 from hookrun.runner import fast
 from hookrun.runner.audit import Audit
@@ -41,7 +41,11 @@ def chunks(
             setup.derived.update({(dataset_means, key): mean for key, mean in dataset_means(engine, missing).items()})
         audit = Audit(setup, planned.diagnosis, setup.config.audit if audits else "none")
         workers, ahead = fast.workers(setup.config), 2 * strategy.batch_size
-        with closing(load_samples(setup.samples, indices, workers, ahead)) as loaded:
+        if processes := 0 if planned.edits.sources or not audits else fast.processes(setup, len(indices)):
+            loading = load_in_processes(setup.samples, [*indices], processes, ahead)
+        else:
+            loading = load_samples(setup.samples, indices, workers, ahead)
+        with closing(loading) as loaded:
             new = setup.config.generate.max_new_tokens
             grouping = planned.grouping.for_generating(new) if new else planned.grouping
             grouped = grouping.groups(indices, loaded, skips=setup.config.dataset.on_error == "skip")

@@ -1,6 +1,8 @@
 import itertools
+import os
 import random
 import struct
+import sys
 import threading
 
 import numpy as np
@@ -156,3 +158,27 @@ def test_prefetching_stays_within_its_bound_and_ends_its_threads():
     assert len(drawn) == 14
     stream.close()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("hookrun-load")]
+
+
+class Noted(torch.utils.data.Dataset):
+    """Each item holds a random number, and whether another process made it. Those from `fussy` on fail in one."""
+
+    def __init__(self, count, fussy=None):
+        self.count, self.fussy, self.home = count, fussy or count, os.getpid()
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        is_away = os.getpid() != self.home
+        assert not is_away or index < self.fussy
+        return torch.tensor([index, torch.rand(()), is_away])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+@pytest.mark.parametrize(("count", "workers", "away"), [(130, "auto", 130), (12, 2, 12), (12, 2, 5), (12, "auto", 0)])
+def test_a_users_dataset_loads_in_processes_with_the_same_values(record, count, workers, away):
+    model, keys = torch.nn.Sequential(torch.nn.Identity()), {"layers": ["0"], "hook": "forward"}
+    ours, plain = (record(model, Noted(count, away), workers=n, **keys)["0"].activation[:] for n in (workers, 0))
+    assert (ours[:, :2] == plain[:, :2]).all() and len({*ours[:, 1]}) == count
+    assert ours[:, 2].tolist() == [1] * away + [0] * (count - away) and not plain[:, 2].any()
