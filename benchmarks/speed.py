@@ -51,23 +51,31 @@ WORKLOADS = [
         "deit_tiny",
         ALL_ATTN[-1:],
         [],
-        ["captum_gradients", "hook_loop_backward"],
+        ["tuned_backward", "captum_gradients", "hook_loop_backward"],
     ),
     Workload(
-        "deit_tiny, all 12 `attn`, with gradient", "deit_tiny", ALL_ATTN, [], ["captum_gradients", "hook_loop_backward"]
+        "deit_tiny, all 12 `attn`, with gradient",
+        "deit_tiny",
+        ALL_ATTN,
+        [],
+        ["tuned_backward", "captum_gradients", "hook_loop_backward"],
     ),
-    Workload("deit_tiny `blocks.2`", "deit_tiny", ["blocks.2"], ["hook=forward"], ["hook_loop", "torchlens"]),
-    Workload("resnet18 `layer4`", "resnet18", ["layer4"], ["hook=forward"], ["hook_loop", "torchlens"]),
+    Workload("deit_tiny `blocks.2`", "deit_tiny", ["blocks.2"], ["hook=forward"], ["tuned", "hook_loop", "torchlens"]),
+    Workload("resnet18 `layer4`", "resnet18", ["layer4"], ["hook=forward"], ["tuned", "hook_loop", "torchlens"]),
     Workload(
         "resnet18 Grad-CAM",
         "resnet18",
         ["layer4"],
         ["hook=none", "attribution=gradcam"],
-        ["captum_gradcam", "grad_cam"],
+        ["tuned_gradcam", "captum_gradcam", "grad_cam"],
     ),
 ]
 GPU_WORKLOAD = Workload(
-    "ViT-B `blocks.11.attn`, with gradient", "vit_base_patch16_224", ALL_ATTN[-1:], [], ["hook_loop_backward"]
+    "ViT-B `blocks.11.attn`, with gradient",
+    "vit_base_patch16_224",
+    ALL_ATTN[-1:],
+    [],
+    ["tuned_backward", "hook_loop_backward"],
 )
 INTEGRATED = Workload(
     "resnet18 integrated gradients",
@@ -147,7 +155,8 @@ class Bench:
 
     def compare(self, workload, count):
         sides = {"hookrun": lambda: self.hookrun(workload, count)}
-        sides |= {peer: lambda peer=peer: self.peer(workload, count, peer) for peer in workload.peers}
+        peers = workload.peers[: self.options.peers]
+        sides |= {peer: lambda peer=peer: self.peer(workload, count, peer) for peer in peers}
         costs = self.in_turns(sides)
         for side, found in costs.items():
             ratio = median(found).working / median(costs["hookrun"]).working
@@ -161,6 +170,10 @@ class Bench:
             )
             if gap > 1e-2:
                 sys.exit(f"hookrun and {side} did not compute the same tensors.")
+        if self.options.device == "cpu" and peers[0].startswith("tuned"):
+            from peers import floor
+
+            row("", "the floor", f"{floor(TIMM_NAMES[workload.model], peers[0], *workload.layers):.3g}", *[""] * 4)
 
 
 def median(costs):
@@ -265,6 +278,7 @@ def main():
     parser.add_argument("--only", nargs="+", type=int, help="workloads, by their number from 1")
     parser.add_argument("--keys", nargs="+", help="the settings to compare, in place of the usual ones")
     parser.add_argument("--count", type=int, help="how many pictures; by default, all in the folder")
+    parser.add_argument("--peers", type=int, help="how many of each workload's peers; the first is the tuned script")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--peer-workers", type=int, default=2, help="of the peers' DataLoader")
