@@ -17,9 +17,11 @@ from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.batching import COUPLED, RANDOM, UNREPEATABLE
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.edits import Edit
-from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.engine import Engine
 from hookrun.runner.setup import Setup
+from hookrun.runner.strategy import Strategy
 from hookrun.tensors.batch import Batch, Sample
 
 Group = TypeVar("Group")

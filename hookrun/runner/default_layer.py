@@ -10,8 +10,9 @@ from hookrun.common.records import Key
 from hookrun.diagnosis.dry import ModelRaised
 from hookrun.diagnosis.ops import trace_ops
 from hookrun.errors import BadInput
-from hookrun.runner.engine import Engine, Strategy
+from hookrun.runner.engine import Engine
 from hookrun.runner.setup import Setup
+from hookrun.runner.strategy import Strategy
 from hookrun.tensors.axes import POSITIONS, SampleTensor
 from hookrun.tensors.targets import Target
 

@@ -13,9 +13,10 @@ from hookrun.common.records import Column, Findings, Key, gradient_key
 from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.edit_plan import EditPlan
 from hookrun.runner.edits import UNEDITED, Change, Edit, edit_function, laid_out, read_vector
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.engine import Engine
 from hookrun.runner.outputs import Computed, Demands, Output, RunRequest, all_needs, class_column, sample_key
 from hookrun.runner.partners import Partners
 from hookrun.runner.setup import Setup

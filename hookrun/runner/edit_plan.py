@@ -16,8 +16,9 @@ from hookrun.common.messages import some
 from hookrun.common.records import Key
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import BadInput
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.edits import Edit
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.engine import Engine
 from hookrun.tensors import trees
 
 

@@ -16,9 +16,11 @@ from hookrun.capturing.values import Unwrapped
 from hookrun.common.records import Key
 from hookrun.data import load_samples
 from hookrun.errors import BadInput, HookrunError, explain
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.edits import Change, Edit, edit_function, laid_out, position_sums, read_vector
-from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.engine import Engine
 from hookrun.runner.partners import Partners, misaligned
+from hookrun.runner.strategy import Strategy
 from hookrun.tensors import positions
 from hookrun.tensors.axes import SampleTensor
 from hookrun.tensors.batch import Batch, Sample

@@ -1,36 +1,35 @@
 """The real forward and backward passes, checked against what the dry runs led us to expect."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from hookrun.capturing.forward import CallName, ForwardResult, Tap, forward
+from hookrun.capturing.forward import ForwardResult, Tap, forward
 from hookrun.capturing.layers import Layers
-from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.replay import LastPosition, Memory
 from hookrun.capturing.restore import ModelState, contents_kept
-from hookrun.capturing.rewrites import Rewrites
 from hookrun.capturing.taps import PathTrace, Recorder, Wanted
 from hookrun.capturing.torch_private import is_overwritten_saved_tensor
 from hookrun.capturing.values import Value
 from hookrun.common.causes import Finding, skips
 from hookrun.common.messages import log
-from hookrun.common.records import ALONE, GRADIENT_KINDS, Findings, Key, Noted, by_key, by_layer_and_kind
+from hookrun.common.records import GRADIENT_KINDS, Key, Noted, by_key
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.batching import RANDOM
 from hookrun.diagnosis.dry import difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
 from hookrun.errors import HookrunError, RunFailed, explain
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.device import RangeGuard, is_out_of_memory
 from hookrun.runner.setup import Setup
 from hookrun.runner.stopping import WholePasses
+from hookrun.runner.strategy import Strategy
 from hookrun.tensors.axes import Axes, Layout, SampleTensor
 from hookrun.tensors.batch import Batch, Sample
 from hookrun.tensors.continuations import continued, generated_input
@@ -38,85 +37,10 @@ from hookrun.tensors.inputs import collate, stripped
 from hookrun.tensors.seeding import generator_states, sample_seed, seeded
 from hookrun.tensors.targets import Formula
 
-if TYPE_CHECKING:
-    from hookrun.runner.edits import Edit
-    from hookrun.runner.variants import Variants
-
 _MISPLACED = Finding(
     "batch_axis", "In a later batch its rows did not follow their samples, which were then run one at a time."
 )
 _TOO_SHORT = Finding("padding_counted", "The model does not take a sample without its padding, which was left on.")
-
-
-@dataclass(frozen=True)
-class Strategy:
-    """How batches are run. An engine that meets a surprise goes on with a more careful one."""
-
-    repairs: Repairs
-    batch_size: int = 1
-    batch_limit: int = 1 << 30  # the largest batch that is known to work
-    half: bool = False
-    rewrites: Rewrites | None = None
-    stop_after: CallName | None = None  # where it is set, the pass gives no predictions
-    head: str | None = None  # a language model's, which is applied only at the position that is read
-    shortcuts: bool = True  # False turns off the rewrites, the early stop and the head's
-    strips: bool = True  # a sample alone is run without its padding
-    seed_offset: int = 0
-
-    @property
-    def has_shortcuts(self) -> bool:
-        return self.shortcuts and bool(self.rewrites or self.stop_after or self.head)
-
-    def with_caution(self, level: int, diagnosis: Diagnosis) -> "Strategy":
-        is_alone = level >= ALONE and diagnosis.batching.accepts_batch_of_one
-        return replace(self, shortcuts=not level, batch_limit=1 if is_alone else self.batch_limit)
-
-    @classmethod
-    def plain(cls, diagnosis: Diagnosis) -> "Strategy":
-        """In full precision, with no shortcut."""
-        return (
-            cls(diagnosis.repairs, batch_limit=1) if diagnosis.batching.needs_batch_of_one else cls(diagnosis.repairs)
-        )
-
-
-@dataclass
-class BatchResult:
-    """One batch under one variant of the pass."""
-
-    batch: Batch
-    variant: int
-    tensors: dict[Key, SampleTensor]
-    scores: Tensor | None  # (sample, class)
-    target: Tensor | None
-    findings: Findings = field(default_factory=dict)  # what the dry runs did not foresee
-    path: Hashable = None  # the lines of the model that ran, where values steer it
-    drew: bool = False  # random numbers
-    shared: dict[object, Any] = field(default_factory=dict)  # work that several outputs need
-    taps: Sequence[Tap] = ()  # those that the caller added to its pass
-    edit: "Edit | None" = None
-    edited: dict[Key, Tensor] = field(default_factory=dict)  # the norm of the edit's change to each sample
-    edit_taps: Callable[[Tensor | None], list[Tap]] = lambda _: []  # which make the edit again, in some of the samples
-    variants: "Variants | None" = None  # the other edits of its batch
-    classes: Tensor | None = None  # those that the unedited model predicted
-
-    @property
-    def predicted(self) -> Tensor | None:
-        """The classes that `target=predicted` is about."""
-        return self.classes if self.classes is not None or self.scores is None else self.scores.argmax(1)
-
-    def part(self, rows: slice, batch: Batch) -> "BatchResult":
-        scores, target = (None if each is None else each[rows] for each in (self.scores, self.target))
-        return BatchResult(
-            batch, self.variant, {key: each.part(rows) for key, each in self.tensors.items()}, scores, target
-        )
-
-    def keys(self, layer: str, kind: str) -> list[Key]:
-        """The tensors of one kind that a layer gave."""
-        return self._keys.get((layer, kind), [])
-
-    @cached_property
-    def _keys(self) -> dict[tuple[str | None, str], list[Key]]:
-        return by_layer_and_kind(self.tensors)
 
 
 class _Unforeseen(Exception):

@@ -28,7 +28,8 @@ from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError
 from hookrun.runner import machine
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.batch_result import BatchResult
+from hookrun.runner.engine import Engine
 from hookrun.runner.grouping import Grouping, length
 from hookrun.runner.setup import Setup
 from hookrun.tensors.seeding import seeded

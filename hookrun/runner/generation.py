@@ -18,12 +18,14 @@ from hookrun.capturing.forward import Tap, forward
 from hookrun.common.records import Column, Findings, Key
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.editing import Editor
 from hookrun.runner.edits import UNEDITED
-from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.engine import Engine
 from hookrun.runner.grouping import Grouping
 from hookrun.runner.outputs import Computed, Output, RunRequest, sample_key
 from hookrun.runner.setup import Setup
+from hookrun.runner.strategy import Strategy
 from hookrun.runner.variants import EditPlan
 from hookrun.tensors import trees
 from hookrun.tensors.batch import DECODER, MAIN, Batch, Sample

@@ -20,9 +20,10 @@ from hookrun.common.records import Column, Findings, Key, gradient_key
 from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.default_layer import last_layer_reaching_target
 from hookrun.runner.device import is_out_of_memory
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.engine import Engine
 from hookrun.runner.model_function import BatchFunction, fresh_weights, token_embedding, with_weights
 from hookrun.runner.outputs import Computed, Demands, Form, Output, RunRequest, all_needs, grid_attrs, sample_key
 from hookrun.runner.setup import Setup

@@ -14,7 +14,9 @@ from hookrun.capturing.restore import preserved
 from hookrun.common.patterns import ROOT
 from hookrun.common.records import Key
 from hookrun.runner.baselines import make_baseline
-from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.batch_result import BatchResult
+from hookrun.runner.engine import Engine
+from hookrun.runner.strategy import Strategy
 from hookrun.tensors.batch import Batch
 from hookrun.tensors.seeding import seeded
 

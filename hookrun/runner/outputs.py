@@ -17,8 +17,9 @@ from hookrun.common.records import EVERY_ROW, GRADIENT_KINDS, NO_LABEL, PREVIEW,
 from hookrun.common.schema import Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.edits import Edit
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.engine import Engine
 from hookrun.runner.previews import preview
 from hookrun.runner.reducing import reduced
 from hookrun.runner.setup import Setup

@@ -14,9 +14,10 @@ from hookrun.data import load_in_processes, load_samples
 from hookrun.errors import HookrunError
 from hookrun.runner import fast
 from hookrun.runner.audit import Audit
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.device import is_out_of_memory
 from hookrun.runner.editing import dataset_means
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.engine import Engine
 from hookrun.runner.generation import Generation
 from hookrun.runner.outputs import Computed, Output
 from hookrun.runner.packing import pack

@@ -21,11 +21,12 @@ from hookrun.common.usercode import source_digest
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed
 from hookrun.runner import fast, sequences, sizes, stats, weight_gradients  # noqa: F401  (some only add their outputs)
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
 from hookrun.runner.edit_outputs import plan_edits
 from hookrun.runner.edit_plan import EditPlan, plan_aliases, plan_replay
 from hookrun.runner.edits import Edit, Edits
-from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.engine import Engine
 from hookrun.runner.generation import Generation
 from hookrun.runner.grouping import Grouping
 from hookrun.runner.maps import Maps
@@ -34,6 +35,7 @@ from hookrun.runner.packing import pack
 from hookrun.runner.partners import Partners
 from hookrun.runner.provenance import provenance, sketch
 from hookrun.runner.setup import Setup, Supplied
+from hookrun.runner.strategy import Strategy
 from hookrun.runner.targets import Targets
 from hookrun.store.summaries import is_summarised
 from hookrun.tensors.targets import Target

@@ -14,7 +14,7 @@ import torch
 import hookrun
 from hookrun.common.records import GRADIENT_KINDS
 from hookrun.errors import INSTALLED
-from hookrun.runner.engine import BatchResult
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.setup import Setup
 
 _LIBRARIES = {"torch": "torch", "torchvision": "torchvision", "timm": "timm", "transformers": "transformers"}

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from hookrun.common.records import MASKS, Column, Findings, Key, Packing
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.batch_result import BatchResult
+from hookrun.runner.engine import Engine
 from hookrun.runner.outputs import Computed, Output, RunRequest, sample_key
 from hookrun.runner.setup import Setup
 from hookrun.tensors import positions

@@ -12,7 +12,8 @@ from hookrun.capturing.taps import Wanted
 from hookrun.common.causes import Finding
 from hookrun.common.records import Column, Findings, Key
 from hookrun.diagnosis import Diagnosis
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.batch_result import BatchResult
+from hookrun.runner.engine import Engine
 from hookrun.runner.outputs import Computed, Output, RunRequest, check_positions, chosen_positions, padding_findings
 from hookrun.runner.setup import Setup
 from hookrun.store.summaries import FIELDS, STATS

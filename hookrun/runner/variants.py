@@ -18,10 +18,12 @@ from hookrun.common.records import ALONE, GRADIENT_KINDS, Caution, Key, gradient
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import HookrunError, RunFailed, explain
 from hookrun.runner.audit import Audit, Misled
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.edit_plan import EditPlan, may_tile, repairs_with
 from hookrun.runner.editing import Editor, Sizes
 from hookrun.runner.edits import Edit
-from hookrun.runner.engine import BatchResult, Engine, Strategy
+from hookrun.runner.engine import Engine
+from hookrun.runner.strategy import Strategy
 from hookrun.tensors.batch import Sample
 
 _BATCH_BYTES = {"cpu": 2 << 20}  # of the largest replayed tensor, for all the edits that share a forward pass

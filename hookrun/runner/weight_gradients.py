@@ -19,8 +19,9 @@ from hookrun.common.records import Column, Findings, Key
 from hookrun.common.schema import WEIGHT_GRADIENT, Config
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
+from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.device import is_out_of_memory
-from hookrun.runner.engine import BatchResult, Engine
+from hookrun.runner.engine import Engine
 from hookrun.runner.outputs import Computed, Demands, Form, Output, RunRequest
 from hookrun.runner.reducing import reduced, stacked
 from hookrun.runner.setup import Setup
