@@ -102,6 +102,9 @@ def _accuracy_lines(runs: Sequence[RunResults], total: int) -> Iterator[str]:
     for run in runs:
         if accuracy := columns.accuracy(run):
             by_accuracy.setdefault(accuracy.in_words, []).append(run.index)
+        elif "label" in run.samples and "stopped_after" in run.provenance:
+            words = "unknown, as the pass stops after the last layer asked for (target=predicted runs it to the end)"
+            by_accuracy.setdefault(words, []).append(run.index)
     for words, indices in by_accuracy.items():
         which = "" if len(indices) == total else f" of run{'s' * (len(indices) > 1)} {some(indices, 6)}"
         yield from wrap(f"Accuracy{which}: {words}.")

@@ -162,6 +162,7 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
     shared |= {"batch_tokens": grouping.tokens} if grouping.tokens else {}
     shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": replicas}
     shared |= {"head": head} if head else {}
+    shared |= {"stopped_after": strategy.stop_after[0]} if strategy.stop_after else {}
     shared |= {"replayed": len(edits.replayed)} if edits.touched else {}
     shared |= {"device": setup.placement.describe()}
     records = [_run_record(*each, setup, diagnosis, shared) for each in zip(runs, requests, asked, strict=True)]

@@ -102,3 +102,13 @@ def test_the_accuracy_is_over_labelled_samples_and_by_name(hookrun_cli, tmp_path
     columns = {sample_key("label"): np.array([0, 1, 1, 0, -1]), sample_key("prediction"): np.array([0, 1, 0, 2, -1])}
     record = replace(pass_record(5), class_names=classes, output_names=outputs)
     assert expected in hookrun_cli("show", write_file(tmp_path / "a.h5", record, [chunk(range(5), columns)])).out
+
+
+def test_a_pass_that_stops_early_says_how_to_get_the_accuracy(record, hookrun_cli):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Tanh(), torch.nn.Linear(2, 2, bias=False))
+    model[2].weight.data = torch.eye(2)
+    data = torch.utils.data.TensorDataset(torch.tensor([[1.0, 0], [0, 2], [3, 1], [1, 4]]), torch.tensor([0, 1, 0, 0]))
+    for keys, expected in (({}, "Accuracy: unknown, as the pass stops"), ({"target": "predicted"}, "Accuracy: 75.0%")):
+        assert expected in hookrun_cli("show", record(model, data, layers=["1"], hook="forward", **keys).path).out
