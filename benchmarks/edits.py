@@ -10,6 +10,7 @@ they make a few, and their time is scaled to the whole sweep. A peer that is not
 import argparse
 import importlib.util
 import json
+import logging
 import sys
 import tempfile
 import time
@@ -26,6 +27,14 @@ TOLERANCE = 1e-3
 def timed(function, *arguments, **keywords):
     start = time.perf_counter()
     return function(*arguments, **keywords), time.perf_counter() - start
+
+
+class PlanClock(logging.Handler):
+    """Notes when hookrun logs its plan, which ends its start-up."""
+
+    def emit(self, record):
+        if " in 1 pass" in record.getMessage():
+            self.planned = time.perf_counter()
 
 
 def targets(results):
@@ -169,6 +178,9 @@ def heads(options, scratch):
     layers, numbers = range(config.n_layer)[-options.layers :], range(config.n_head)[: options.heads]
     count = len(layers) * len(numbers)
     model, loading = timed(load_gpt2, options.model)
+    log, clock = logging.getLogger("hookrun"), PlanClock()
+    log.setLevel(logging.INFO)
+    log.addHandler(clock)
     results, working = timed(
         hookrun.run,
         model,
@@ -180,6 +192,7 @@ def heads(options, scratch):
         device="cpu",
         output=scratch / "heads.h5",
     )
+    start_up = working - (time.perf_counter() - clock.planned)
     ours = targets(results).reshape(len(layers), len(numbers), -1)
     sides = {"hookrun": (count, working, loading, "")}
     # Another few heads in each layer, so that more of hookrun's are checked.
@@ -200,6 +213,7 @@ def heads(options, scratch):
     for side, (made, working, loading, gap) in sides.items():
         costs = (f"{1000 * seconds / count:.0f}" for seconds in (working, working + loading))
         row(side, str(made), *costs, f"{working / sides['plain loop'][1]:.2f}", gap)
+    print(f"\nOf hookrun's {sides['hookrun'][1]:.1f} s, {start_up:.1f} went on start-up, before its first batch.")
 
 
 def zero_channels(side, count, pictures, output):
