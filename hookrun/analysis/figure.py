@@ -37,6 +37,7 @@ class _Maps:
     values: list[NDArray[Any] | None]
     on_picture: bool  # False where its positions are not known to be those of the first run's picture
     spelling: str  # the column of `samples` that holds its tokens
+    is_narrowed: bool  # to the tokens that `positions=` chose
 
     @property
     def is_signed(self) -> bool:
@@ -106,11 +107,8 @@ def _read_maps(chosen: Sequence[Drawing], runs: Sequence[RunResults], ids: Seque
         apart = [word for word in label(each.run).split() if not word.startswith(("layers=", "attribution="))]
         parts = [each.method, *([] if each.layer == WHOLE_MODEL else [each.layer]), *apart]
         placed = each.on_picture and _sees_alike(each.run, runs[0])
-        maps.append(
-            _Maps(
-                "\n".join(caption(part, 24) for part in parts), each.run, rows, values, placed, token_column(each.array)
-            )
-        )
+        title = "\n".join(caption(part, 24) for part in parts)
+        maps.append(_Maps(title, each.run, rows, values, placed, token_column(each), each.is_narrowed))
     if not maps:
         raise BadInput(reasons[0])
     for text in reasons:
@@ -267,6 +265,8 @@ def _draw_texts(path: Path, maps: Sequence[_Maps], titles: Sequence[tuple[str, s
             words.append((0, line + 1, each.title.replace("\n", ", "), "grey", None))
             line, column = line + 2, 0.0
             tokens = [] if row is None else each.run.samples[each.spelling].row(row).tolist()
+            if row is not None and each.is_narrowed and each.run.samples[each.spelling].starts is None:
+                tokens = [tokens[at] for at in np.flatnonzero(each.run.samples["positions"].row(row))]
             if values is None or len(values) != len(tokens):
                 words.append((0, line, "no map over these tokens", "grey", None))
                 continue

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hookrun.common.messages import printable
 from hookrun.common.montage import ACROSS, montage, shown_slices
 from hookrun.common.records import MASKS, SEQUENCES
 from hookrun.common.verdicts import module_name
@@ -45,6 +46,7 @@ class Drawing:
     rank: int  # where not all fit on the page, the lowest ranks are kept
     project: Callable[["Drawing", Floats], list[Floats]]  # from one sample's tensor to its maps, one a head
     on_picture: bool = True  # False where the map's positions are not known to be the picture's
+    is_narrowed: bool = False  # it has only the positions that `positions=` chose
 
     @property
     def follows_target(self) -> bool:
@@ -154,7 +156,9 @@ def _drawings(run: RunResults) -> Iterator[Drawing]:
                 yield Drawing(run, layer, name, array, "At the layer's own resolution.", 0, _summed)
             elif _position_axes(axis_names(array)):
                 caption = f"The length of the {kind}'s vector at each position. This is no attribution."
-                yield Drawing(run, layer, f"{name} size", array, caption, 4, _length)
+                choice = position_choice(run) if "token" in axis_names(array) or "decoder_token" in array.axes else ""
+                caption += f" It has only positions={choice}; a number counts among those." if choice else ""
+                yield Drawing(run, layer, f"{name} size", array, caption, 4, _length, is_narrowed=bool(choice))
 
 
 def _is_tensor(name: str, array: Array) -> bool:
@@ -168,9 +172,11 @@ def _attention_drawings(run: RunResults, layer: str, name: str, array: Array) ->
     if attrs.get("prefix_tokens"):
         queries = {"class token": 0, **queries}
     elif "grid" not in attrs and array.ndim == 4:
-        queries |= {"first token": 0, "last token": -1}
+        token = "chosen token" if position_choice(run) else "token"
+        queries |= {f"first {token}": 0, f"last {token}": -1}
     for place, (words, query) in enumerate(queries.items()):
-        caption = "The mean over all queries." if query is None else f"What the {words} attends to."
+        over = "the chosen" if position_choice(run) else "all"
+        caption = f"The mean over {over} queries." if query is None else f"What the {words} attends to."
         yield Drawing(run, layer, f"{name}: {words}", array, caption, 2 + bool(place), _attention_from(query))
 
 
@@ -322,8 +328,20 @@ def axis_names(array: Array) -> list[str]:
     return [re.sub(r"_\d+$", "", axis) for axis in array.row_axes]
 
 
-def token_column(array: Array) -> str:
-    """The column of `samples` that spells the positions of the array's last sequence. Empty if none does."""
+def position_choice(run: RunResults) -> str:
+    """The run's `positions=`. Empty if it keeps all."""
+    choice = str(run.provenance.get("job", {}).get("config", {}).get("positions", "all"))
+    return "" if choice == "all" else printable(choice)
+
+
+def token_column(drawing: Drawing) -> str:
+    """The column of `samples` that spells the positions of the map's last sequence. Empty if none does."""
+    run, array = drawing.run, drawing.array
+    if drawing.is_narrowed:
+        # A shortened axis does not say whose it was, unless it is packed, or the samples have no other sequence.
+        has_others = "image" in run.previews or "decoder_mask" in run.samples or "mask_2" in run.samples
+        is_main = not has_others if array.starts is None else array.axes[0] == "token"
+        return "tokens" if is_main and "positions" in run.samples else ""
     axes = axis_names(array)
     last = max((place for place, name in enumerate(axes) if name in (*SEQUENCES, "key")), default=None)
     if last is None:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from hookrun.common.messages import printable
 from hookrun.report.maps import depth
-from hookrun.report.viewer import class_name, previews, short
-from hookrun.store import Array, RunResults, Tensors
+from hookrun.report.viewer import class_name, previews, short, spelling
+from hookrun.store import RunResults, Tensors
 
 _MOST_LAYERS = 300
 _MOST_ENTRIES = 20_000  # top samples on the whole page
@@ -101,7 +101,7 @@ def _top(layer: LayerUnits, entries: int, samples: _Samples, label: str) -> dict
     places = samples.places(layer.run, sorted({row for row, _ in wanted}))
     # A summary does not say whether its positions are the encoder's or the decoder's.
     columns = layer.run.samples
-    contexts = _contexts(columns["tokens"], wanted) if "tokens" in columns and "decoder_mask" not in columns else {}
+    contexts = _contexts(layer.run, wanted) if "tokens" in columns and "decoder_mask" not in columns else {}
 
     def entry(unit: int, rank: int) -> list[Any]:
         row, position = int(rows[unit, rank]), int(positions[unit, rank])
@@ -116,14 +116,14 @@ def _top(layer: LayerUnits, entries: int, samples: _Samples, label: str) -> dict
     return {"run": run, "layer": printable(layer.layer), "count": layer.units, "units": units}
 
 
-def _contexts(tokens: Array, wanted: set[tuple[int, int]]) -> dict[tuple[int, int], list[str]]:
+def _contexts(run: RunResults, wanted: set[tuple[int, int]]) -> dict[tuple[int, int], list[str]]:
     """For each row and position: the text before, the token itself, and the text after."""
     by_row: dict[int, list[int]] = {}
     for row, position in sorted(wanted):
         by_row.setdefault(row, []).append(position)
     found = {}
     for row, positions in by_row.items():
-        words = tokens.row(row).tolist()
+        words = ["…" if word is None else word for word in spelling(run, "tokens", row)]
         glue = "" if any(word.startswith(" ") for word in words) else " "  # WordPiece marks no spaces
         for position in (each for each in positions if 0 <= each < len(words)):
             start = position

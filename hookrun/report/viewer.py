@@ -75,7 +75,8 @@ def viewer_data(runs: Sequence[RunResults], labels: dict[int, str]) -> dict[str,
             galleries[index] = pool.add(shown_samples(drawing.run))
         entry: dict[str, Any] = {"run": index, "layer": printable(drawing.layer), "method": printable(drawing.method)}
         entry |= {"caption": drawing.caption, "rank": drawing.rank, "gallery": galleries[index]}
-        entry |= {"family": families[index], "onPicture": drawing.on_picture, "words": token_column(drawing.array)}
+        entry |= {"family": families[index], "onPicture": drawing.on_picture, "words": token_column(drawing)}
+        entry["narrowed"] = drawing.is_narrowed and bool(entry["words"])
         entry["depth"] = min(depth(drawing.run, drawing.layer), 1e9)
         entry["target"] = target_name(drawing.run) if drawing.follows_target else ""
         try:
@@ -118,8 +119,19 @@ def _sample(run: RunResults, index: int) -> dict[str, Any]:
         sample["prediction"] = f"“{short(run.samples['predicted_token'][index])}”"
     for column in INDEX_GROUPS:
         if column in run.samples and run.samples[column].row_axes:
-            sample[column] = [short(token) for token in run.samples[column].row(index)]
+            sample[column] = [token and short(token) for token in spelling(run, column, index)]
+    if "positions" in run.samples:
+        sample["positions"] = np.flatnonzero(run.samples["positions"].row(index)).tolist()
     return sample
+
+
+def spelling(run: RunResults, column: str, index: int) -> list[str | None]:
+    """A sample's whole sequence, with None for each token that a packed file leaves out under `positions=`."""
+    words: list[str | None] = run.samples[column].row(index).tolist()
+    if column != "tokens" or "positions" not in run.samples or run.samples[column].starts is None:
+        return words
+    stored = iter(words)
+    return [next(stored) if is_chosen else None for is_chosen in run.samples["positions"].row(index)]
 
 
 def target_name(run: RunResults) -> str:

@@ -259,6 +259,25 @@ def test_a_decoder_s_map_shows_the_decoder_s_tokens(visit, tmp_path):
     assert texts(visit(layer_file(tmp_path / "a.h5", columns)), ".tokens span") == ["le", "chat"]
 
 
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_chosen_positions_keep_their_own_tokens(visit, record, text_models, tmp_path, layout):
+    (tmp_path / "texts.txt").write_text("vwxyz\npqr\n")
+    hooks = ["forward", "attention"] if layout == "padded" else "forward"
+    keys = {"layers": "transformer.h.0", "hook": hooks, "stats": "top", "layout": layout}
+    model = {"_target_": "hookrun.models.from_hf.build", "name": text_models["gpt2"]}
+    results = record(model, tmp_path / "texts.txt", positions="1::2", **keys)
+    page = visit(results.path)
+    if layout == "padded":
+        page.select_option("#method", "attention: last chosen token")
+        assert texts(page, ".tokens span:not(.unchosen)") == [*"vwxyzpqr"]
+        page.select_option("#method", "activation size")
+    assert texts(page, ".tokens span:not(.unchosen)") == [*"wyq"]
+    assert texts(page, ".tokens .unchosen") == ([*"vxzpr"] if layout == "padded" else [])
+    block = results["transformer.h.0"].activation
+    peaks = [word[block.row(row)[:, 0].argmax()] for row, word in enumerate(["wy", "q"])]
+    assert sorted(texts(page, "#top mark")) == sorted(peaks)
+
+
 def test_dead_units_and_top_samples(visit, tmp_path):
     words = np.array([["The", " <b>cat", " sat"], ["A", "猫", ""]], object)
     values = np.array([[[1, 3, -1], [0, 0, 0], [0, 1.5, 0]], [[2, 0, 0], [0, -1, 0], [0, 0, 7]]])  # sample, unit, token

@@ -104,15 +104,21 @@ function tokenTint(level, signed) {
 }
 
 // A token with no text is the rest of a character, which then shows the colours of all its tokens.
-function tokens(spelt, levels, signed) {
-  const words = spelt?.length === levels.length ? spelt : null;
+// `places` are those of the levels in the sequence, if they are of some tokens only. One that the file lacks is numbered.
+function tokens(spelt, levels, signed, places) {
+  if (places?.length !== levels.length) [spelt, places] = [places ? null : spelt, null];
+  const words = places || spelt?.length === levels.length ? spelt : null;
+  const levelAt = new Map([...levels].map((level, at) => [places?.[at] ?? at, level]));
   const pieces = [];
-  levels.forEach((level, at) => {
-    if (!(words?.[at] === "" && pieces.length)) pieces.push({ text: words ? words[at].trim() || "␣" : String(at), tints: [] });
-    pieces.at(-1).tints.push(tokenTint(level, signed));
-  });
+  for (const at of words?.keys() ?? levelAt.keys()) {
+    const word = words?.[at] ?? (levelAt.has(at) ? String(at) : null);
+    if (word === null) continue;
+    if (word !== "" || !pieces.length) pieces.push({ text: word.trim() || "␣", tints: [] });
+    if (levelAt.has(at)) pieces.at(-1).tints.push(tokenTint(levelAt.get(at), signed));
+  }
   const spans = pieces.map(({ text, tints }) => {
-    const span = element("span", "", text);
+    const span = element("span", tints.length ? "" : "unchosen", text);
+    if (!tints.length) return span;
     const stops = tints.map((tint, at) => `${tint} ${(100 * at) / tints.length}% ${(100 * (at + 1)) / tints.length}%`);
     span.style.background = tints.length > 1 ? `linear-gradient(to right, ${stops})` : tints[0];
     return span;
@@ -143,7 +149,7 @@ function figure({ map, head }, index, way) {
   const levels = Uint8Array.from(atob(frame?.bytes ?? ""), (character) => character.charCodeAt(0));
   let drawn = element("div", `picture${frames?.signed ? " signed" : ""}${map.onPicture ? "" : " apart"}`);
   if (frame?.shape.length === 1) {
-    drawn = tokens(sample[map.words], levels, frames.signed);
+    drawn = tokens(sample[map.words], levels, frames.signed, map.narrowed ? sample.positions : null);
   } else {
     if (sample?.picture) drawn.append(photograph(sample));
     if (levels.length && (!frame.flat || levels.includes(NOT_FINITE))) drawn.append(overlay(frame, levels, frames.signed));
