@@ -115,6 +115,16 @@ def test_a_figure_shows_the_chosen_samples_with_their_pictures_or_says_why_not(h
     assert outcome.status == 0 and "for 1 the maps are drawn alone" in outcome.err and len(figures[-1].axes) == 2
 
 
+def test_chosen_positions_are_drawn_as_their_own_tokens(text_models, hookrun_cli, figures, tmp_path):
+    (tmp_path / "texts.txt").write_text("vwxyz\npqr\n")
+    keys = [f"model.name={text_models['gpt2']}", "dataset.path=texts.txt", "layers=transformer.h.0", "positions=1::2"]
+    assert hookrun_cli("model=hf", *keys, "hook=forward", "output=a.h5").status == 0
+    outcome = hookrun_cli("export", "a.h5", "-o", "a.png", "--tensor", "activation")
+    assert outcome.status == 0, outcome.err
+    drawn = [text.get_text() for text in figures[-1].axes[0].texts if text.get_family() == ["monospace"]]
+    assert drawn == [*"wyq"]
+
+
 def test_a_text_is_drawn_as_its_real_tokens(stored, hookrun_cli, figures):
     tokens = Column(np.array([["$a$", "b", ""]], object), ("token",))
     values = Column(np.array([[[1.0], [4.0], [0.0]]]), ("token", "feature"))
