@@ -33,6 +33,18 @@ def _own_share(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def _own_modules(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Many tests write a `net.py`, and none may find another's among the imported modules."""
+    before = set(sys.modules)
+    yield
+    if folder := request.node.funcargs.get("tmp_path"):
+        sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(folder))]
+        for name in sys.modules.keys() - before:
+            if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(folder)):
+                del sys.modules[name]
+
+
 def _is_local(host: object) -> bool:
     try:
         return host in (None, "", "localhost", socket.gethostname()) or ipaddress.ip_address(str(host)).is_loopback

@@ -10,16 +10,12 @@ from hookrun.errors import BadInput
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
 
     def write(name, source):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(source)
 
-    yield write
-    for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
-            del sys.modules[name]
+    return write
 
 
 def test_siblings_and_dataclasses_work_and_a_file_runs_once(write):
