@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from hookrun.capturing import replay
 from hookrun.runner import fast
 from hookrun.runner.grouping import Grouping
 from hookrun.tensors.batch import Sample
@@ -41,6 +42,17 @@ def test_a_language_model_stops_early_keeps_no_cache_and_gives_each_text_its_own
     for row, text in enumerate(TEXTS):
         true = model(**tokenizer(text, return_tensors="pt"), output_hidden_states=True).hidden_states[1][0].detach()
         np.testing.assert_allclose(results["transformer.h.0"].activation.row(row + 7), true, atol=1e-6)
+
+
+def test_the_last_block_computes_only_the_last_token(record, text_models, monkeypatch):
+    monkeypatch.setattr(fast, "_WORTH_REWRITING", 0)
+    monkeypatch.setattr(replay, "_WORTH_COMPARING", 0)
+    keys = {"model.name": text_models["gpt2"], "layers": "transformer.h.*", "hook": "forward", "reduce": "last"}
+    quick, plain = record("hf", TEXTS, **keys), record("hf", TEXTS, **keys, **{"modes.fast_path": True})
+    assert quick.provenance["last_position_only"] == 4 and "last_position_only" not in plain.provenance
+    assert quick.provenance["audit"]["samples"] == len(TEXTS) and {row.cause for row in quick.rows} == {""}
+    for layer in plain.layers():
+        np.testing.assert_allclose(quick[layer].activation, plain[layer].activation, atol=1e-6)
 
 
 def test_gradients_are_the_same_through_the_rewrites(record, text_models, monkeypatch):

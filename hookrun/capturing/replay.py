@@ -133,7 +133,7 @@ class Replay(Tap):
         return trees.map_leaves(tiled, kept.output)
 
 
-def _product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """The arguments by name, in the function's order, if this is a large linear layer's own operation."""
     if name not in _PRODUCTS or (name == "addmm" and kwargs):
         return None
@@ -153,7 +153,7 @@ class _KeepProducts(OperationTap):
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
-        if call := _product(name, args, kwargs):
+        if call := product(name, args, kwargs):
             given, output = (each.detach().reshape(-1, each.shape[-1]).clone() for each in (call["input"], result))
             self._products[id(call["weight"])] = None if id(call["weight"]) in self._products else (given, output)
         return result
@@ -169,7 +169,7 @@ class ChangedRows(OperationTap):
         self._products = memory.products
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = _product(name, args, kwargs)
+        call = product(name, args, kwargs)
         if call is None or (kept := self._products.get(id(call["weight"]))) is None:
             return function(*args, **kwargs)
         given, (before, output) = call["input"], kept

@@ -215,7 +215,11 @@ class Audit:
         if len(claim.batch) == 1 and not strategy.has_shortcuts:
             return 0.0, {}
         is_whole = sample.index in self._firsts or not self._is_auto
-        plain = replace(strategy, shortcuts=False) if is_whole else replace(strategy, rewrites=None, head=None)
+        plain = (
+            replace(strategy, shortcuts=False)
+            if is_whole
+            else replace(strategy, rewrites=None, head=None, tail=frozenset())
+        )
         predicted = None if claim.predicted is None else claim.predicted[claim.position, None]
         with contents_kept(self._setup.dry.hook_variables):
             try:

@@ -14,6 +14,8 @@ from hookrun.capturing.forward import ForwardResult, Tap, forward
 from hookrun.capturing.layers import Layers
 from hookrun.capturing.replay import LastPosition, Memory
 from hookrun.capturing.restore import ModelState, contents_kept
+from hookrun.capturing.rewrites import Diverged
+from hookrun.capturing.tail import LastRows
 from hookrun.capturing.taps import PathTrace, Recorder, Wanted
 from hookrun.capturing.torch_private import is_overwritten_saved_tensor
 from hookrun.capturing.values import Value
@@ -30,8 +32,9 @@ from hookrun.runner.device import RangeGuard, is_out_of_memory
 from hookrun.runner.setup import Setup
 from hookrun.runner.stopping import WholePasses
 from hookrun.runner.strategy import Strategy
+from hookrun.tensors import positions
 from hookrun.tensors.axes import Axes, Layout, SampleTensor
-from hookrun.tensors.batch import Batch, Sample
+from hookrun.tensors.batch import MAIN, Batch, Sample
 from hookrun.tensors.continuations import continued, generated_input
 from hookrun.tensors.inputs import collate, stripped
 from hookrun.tensors.seeding import generator_states, sample_seed, seeded
@@ -153,19 +156,24 @@ class Engine:
         trace = [PathTrace()] if diagnosis.batching.data_dependent and is_own and not keeps_fast_path else []
         after = strategy.stop_after if strategy.shortcuts else None
         stop = [self._whole_passes.tap(after, batch, next(iter(trace), None))] if after else []
+        tail = [LastRows(strategy.tail, batch.masks[MAIN])] if after and strategy.tail else []
         has_graph = diagnosis.needs_graph and any(kind in GRADIENT_KINDS for kinds in wanted.values() for kind in kinds)
         self._reset()
         with self.running(batch, has_graph, strategy.seed_offset):
             before = generator_states(device)
-            output, returned = self._forward(batch, strategy, [*trace, *taps, recorder, *stop])
+            output, returned = self._forward(batch, strategy, [*tail, *trace, *taps, recorder, *stop])
             drew = not self._is_replica and before != generator_states(device)
             if recorder.aliased:
                 raise _Aliased(recorder.aliased)
             if output is not None and strategy.stop_after:
                 if stop and returned == diagnosis.returned:
                     self._whole_passes.note(batch, stop[0])
+                elif tail:  # a later call was given the zeros
+                    raise Diverged
                 output = None
             values, results = self._by_sample(recorder.values, batch), []
+            if strategy.reads_last:
+                values = {key: positions.narrowed(rows, "last", batch.samples) for key, rows in values.items()}
             for variant, facts in enumerate(diagnosis.targets):
                 result = BatchResult(batch, variant, dict(values), None, None, drew=drew, taps=taps)
                 result.path = frozenset(trace[0].steps) if trace else None
@@ -181,7 +189,7 @@ class Engine:
 
     def _forward(self, batch: Batch, strategy: Strategy, taps: Sequence[Tap]) -> ForwardResult:
         # What the memory keeps of a convolution must be its own result, with nothing fused into it.
-        repairs, *others = self.taps(batch, strategy, fuses=not any(isinstance(tap, Memory) for tap in taps))
+        repairs, *others = self.taps(batch, strategy, fuses=not any(isinstance(tap, Memory | LastRows) for tap in taps))
         with self.placement.autocast(strategy.half):
             return forward(self.layers, batch, [repairs, *sorted([*others, *taps], key=attrgetter("rank"))])
 
@@ -305,9 +313,9 @@ class Engine:
             return replace(
                 strategy, repairs=replace(strategy.repairs, aliased=strategy.repairs.aliased | error.args[0])
             )
-        if (strategy.rewrites or strategy.head) and not isinstance(error, _Unforeseen):
+        if (strategy.rewrites or strategy.head or strategy.tail) and not isinstance(error, _Unforeseen):
             log.info("The model took an unforeseen path, so it runs without rewrites from here on.")
-            return replace(strategy, rewrites=None, head=None)
+            return replace(strategy, rewrites=None, head=None, tail=frozenset())
         if is_overwritten_saved_tensor(error) and not strategy.repairs.copy_saved:
             self._findings += [
                 (key, SAVED_COPIES) for key in set().union(*self._expected) if key.kind in GRADIENT_KINDS

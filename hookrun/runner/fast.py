@@ -21,6 +21,7 @@ from hookrun.capturing.forward import Calls
 from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.layers import Layers
 from hookrun.capturing.rewrites import RewriteOptions, Rewrites
+from hookrun.capturing.tail import FindTail
 from hookrun.capturing.taps import Wanted
 from hookrun.common.records import GRADIENT_KINDS
 from hookrun.common.schema import Config
@@ -33,6 +34,7 @@ from hookrun.runner.engine import Engine
 from hookrun.runner.grouping import Grouping, length
 from hookrun.runner.setup import Setup
 from hookrun.tensors.seeding import seeded
+from hookrun.tensors.words import token_axis
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -258,3 +260,18 @@ def choose_head(engine: Engine, plain: Sequence[BatchResult]) -> str | None:
         errors = distances(engine.run(samples, replace(engine.strategy, head=head)), whole)
         return head if errors["values"] <= engine.placement.rounding and errors["gradients"] <= 1e-2 else None
     return None
+
+
+def choose_tail(engine: Engine) -> frozenset[str]:
+    """For a pass that stores only each text's last position: the weights that are needed at no other."""
+    diagnosis, setup, end = engine.diagnosis, engine.setup, engine.strategy.stop_after
+    over_tokens = all(token_axis(facts.layout.axes) is not None for facts in diagnosis.tensors.values())
+    if end is None or not over_tokens or not may_rewrite(setup, diagnosis) or engine.strategy.batch_limit < 2:
+        return frozenset()
+    samples, finder, plain = setup.examples[-2:], FindTail(end), replace(engine.strategy, reads_last=True)
+    with suppress(Exception):
+        theirs = engine.run(samples, replace(plain, shortcuts=False), taps=[finder])[0].tensors
+        ours = engine.run(samples, replace(plain, tail=finder.weights))[0].tensors
+        errors = [difference(ours[key].row(at), theirs[key].row(at)) for key in theirs for at in range(len(samples))]
+        return finder.weights if max(errors) <= engine.placement.rounding else frozenset()
+    return frozenset()

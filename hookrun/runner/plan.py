@@ -144,6 +144,7 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
         with Engine(setup, wanted, diagnosis, strategy) as engine:
             example = engine.first_example()
             rewrites, head = fast.choose_rewrites(engine, example), fast.choose_head(engine, example)
+            tail = fast.choose_tail(engine) if _stores_last_only(outputs, setup) else frozenset()
             edits = plan_replay(engine, plan_aliases(engine, edits, example))
             shared |= _describe_speed(engine, example, rewrites)
             columns, rehearsed = _rehearse(outputs, example, engine)
@@ -163,6 +164,8 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
     shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": replicas}
     shared |= {"head": head} if head else {}
     shared |= {"stopped_after": strategy.stop_after[0]} if strategy.stop_after else {}
+    shared |= {"last_position_only": len(tail)} if tail else {}
+    strategy = replace(strategy, reads_last=bool(tail), tail=tail)
     shared |= {"replayed": len(edits.replayed)} if edits.touched else {}
     shared |= {"device": setup.placement.describe()}
     records = [_run_record(*each, setup, diagnosis, shared) for each in zip(runs, requests, asked, strict=True)]
@@ -233,6 +236,11 @@ def _requests(runs: Sequence[Run], setup: Setup) -> tuple[list[Target], list[Run
 def _outputs(request: RunRequest) -> list[Output]:
     asked = (output for kind in Output.__subclasses__() for output in kind.asked_by(request))
     return [replace(each, edit=request.edit) if each.is_of_model and not each.edit else each for each in asked]
+
+
+def _stores_last_only(outputs: Sequence[Output], setup: Setup) -> bool:
+    reading = (output for output in outputs if output.needs(setup))
+    return setup.config.positions == "all" and all(isinstance(o, LayerTensors) and o.reduce == "last" for o in reading)
 
 
 def _stores_target(run: Run, setup: Setup) -> bool:

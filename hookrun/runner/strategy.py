@@ -20,6 +20,8 @@ class Strategy:
     rewrites: Rewrites | None = None
     stop_after: CallName | None = None  # where it is set, the pass gives no predictions
     head: str | None = None  # a language model's, which is applied only at the position that is read
+    reads_last: bool = False  # only each text's last position is stored, so no other counts
+    tail: frozenset[str] = frozenset()  # and these weights are applied only there
     shortcuts: bool = True  # False turns off the rewrites, the early stop and the head's
     strips: bool = True  # a sample alone is run without its padding
     seed_offset: int = 0
