@@ -266,3 +266,8 @@ def test_a_sweep_of_edits_is_resumed_and_verified(hookrun_cli, tmp_path, monkeyp
     assert hookrun_cli("verify", "a.h5", "--trust").status == 0
     monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: x.sin())
     assert hookrun_cli("verify", "a.h5", "--trust").status != 0
+
+
+def test_a_swept_key_that_no_edit_reads_is_refused(record):
+    with pytest.raises(BadInput, match=r"edit\.scale has no effect"):
+        record(vit(), X, edit={"kind": "zero", "layer": "blocks.0"}, sweep={"edit.scale": [1, 2]}, **TARGET)

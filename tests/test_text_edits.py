@@ -181,3 +181,24 @@ def test_a_class_by_name_a_difference_and_a_unit(record, tmp_path):
         assert_close(run.samples.target[:], truth)
         assert_close(run["layer2"].gradient[:], torch.autograd.grad(truth.sum(), kept[0], retain_graph=True)[0], 1e-3)
     assert_close(runs[0].samples.confidence[:], logits.softmax(1).amax(1))
+
+
+def test_packed_positions_beside_tensors_over_all_tokens(llama):
+    layer, keys = "model.layers.0.self_attn", {"hook": ["forward", "attention"], "attribution": ["input_x_gradient"]}
+    packed, padded = (llama.record(layers=[layer], positions="1::2", layout=n, **keys) for n in ("packed", "padded"))
+    llama.model.set_attn_implementation("eager")
+    for index, each in enumerate(ROWS):
+        truth = llama.model(torch.tensor([llama.ids(each["text"])]), output_attentions=True).attentions[0][0]
+        assert_close(packed[layer].attention.row(index), truth[:, 1::2])
+        assert_close(*(results.attributions["input_x_gradient"].row(index) for results in (packed, padded)))
+        assert_close(*(results[layer]["activation.0"].row(index) for results in (packed, padded)))
+
+
+def test_packed_positions_of_a_decoder(record, text_models, tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"text": "a cat", "b": "the dog ran"}\n{"text": "a", "b": "mat ."}')
+    layers = ["encoder.final_layer_norm", "decoder.final_layer_norm"]
+    keys = {"model.name": text_models["t5"], "dataset.decoder_column": "b", "hook": "forward", "layers": layers}
+    whole, chosen = record("hf", str(path), **keys), record("hf", str(path), positions="1:", layout="packed", **keys)
+    for layer in layers:
+        for index in range(2):
+            assert_close(chosen[layer].activation.row(index), whole[layer].activation.row(index)[1:])

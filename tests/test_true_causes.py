@@ -187,3 +187,16 @@ def test_a_fix_can_be_pasted_whatever_the_layers_are_called(hookrun_cli, tmp_pat
         assert hookrun_cli(*command, *shlex.split(results.rows[0].fix), "output=b.h5").status == 0
     with hookrun.open("b.h5") as results:
         assert list(results.layers()) == ["parts.a (b)", "parts.c$d,e"]
+
+
+def test_an_input_that_is_handed_on_beside_its_result_says_so(record):
+    def flow(self, x):
+        bias = self.first(x)
+        return self.last(self.layer(x + bias, bias)[0])
+
+    model = Block(
+        flow, layer=Block(lambda _, x, bias: (x * 2 + bias * 3, bias)), first=nn.Linear(2, 2), last=nn.Linear(2, 3)
+    )
+    results = record(model, torch.tensor([[1.0, 2], [3, 5], [0, -1]]), layers=["layer"], target=0)
+    assert "returns_input" in row(results, "layer", "gradient.1").cause
+    assert_close(results["layer"]["gradient.1"][:], 3 * model.last.weight[0].expand(3, 2))

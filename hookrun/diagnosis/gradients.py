@@ -40,6 +40,10 @@ _NO_PROBE = Finding(
     "modes.force_grad=true",
     skips=True,
 )
+_HANDED_ON = Finding(
+    "returns_input",
+    "It hands its input on. The gradient is that of its uses from this layer on; a tensor hook adds any earlier ones.",
+)
 
 
 class GradientFacts(NamedTuple):
@@ -107,11 +111,27 @@ class _ReturnedInputs(Tap):
         return output
 
 
+class _HandedOn(Tap):
+    """Notes the outputs that are inputs. It comes after the recorder, which gives some layers copies of those."""
+
+    def __init__(self, layers: Collection[str]) -> None:
+        self.at, self.keys, self._given = layers, list[Key](), dict[Call, list[Tensor]]()
+
+    def enter(self, call: Call, given: Arguments) -> Arguments:
+        self._given[call] = trees.tensors(given)
+        return given
+
+    def computed(self, call: Call, output: Any) -> None:
+        given = {*map(id, self._given[call])}
+        self.keys += [call.key(f"gradient{at}") for at, leaf in trees.leaves(output).items() if id(leaf) in given]
+
+
 class _Trial(NamedTuple):
     """A forward pass with probes on."""
 
     recorder: Recorder
     plain_edges: dict[Key, Any]
+    handed_on: list[Key]  # by layers of several outputs
     output: Any
     values: Tensor  # the target's
 
@@ -173,10 +193,11 @@ class _GradientCheck:
         first = [replace(repairs, force_grad=False, detach_escapes=False), forcing] if forcing else [repairs]
         with self.dry.session(graph=True, frozen=self._frozen or repairs.force_grad or forcing is not None):
             batch = self.dry.batch(self.samples)
-            output = forward(self.dry.layers, batch, [*first, *taps, returned, recorder]).output
+            handing = _HandedOn(wanted.keys() & repairs.several)
+            output = forward(self.dry.layers, batch, [*first, *taps, returned, recorder, handing]).output
             # Unequal weights, since the targets' plain sum may be constant, as that of all probabilities is.
             values = [readout.values(output, batch) / number for number, readout in enumerate(self._readouts, 1)]
-            yield _Trial(recorder, returned.edges, output, torch.stack(values).sum(0))
+            yield _Trial(recorder, returned.edges, handing.keys, output, torch.stack(values).sum(0))
 
     def _fault(self, only: Collection[str] | None, reference: Any, **changes: Any) -> BaseException | float:
         """What the forward pass raises with probes on these layers, or else how far they move the output."""
@@ -248,6 +269,7 @@ class _GradientCheck:
     def _shared_inputs(self, trial: _Trial, gradients: dict[Key, Value]) -> Iterator[tuple[Key, Finding]]:
         recorder = trial.recorder
         edges = {k: e for k, e in trial.plain_edges.items() if k in gradients and k.layer not in self.repairs.aliased}
+        yield from ((key, _HANDED_ON) for key in trial.handed_on if key in gradients and key not in edges)
         if not edges:
             return
         plain = torch.autograd.grad(trial.values.sum(), list(edges.values()), allow_unused=True, retain_graph=True)

@@ -14,6 +14,8 @@ from hookrun.runner.device import Placement
 from hookrun.runner.outputs import Computed, mask_names
 from hookrun.tensors.axes import SampleTensor
 from hookrun.tensors.batch import DECODER, MAIN, Batch
+from hookrun.tensors.reductions import REDUCED_KINDS
+from hookrun.tensors.words import token_axis
 
 _SEQUENCES = {MAIN: "token", DECODER: "decoder_token"}
 _OUT_OF_RANGE = Finding(
@@ -28,12 +30,21 @@ class _Cast(NamedTuple):
 
 
 def pack(
-    chunk: Chunk, columns: Mapping[Key, Computed | Column], placement: Placement, batch: Batch, layout: str
+    chunk: Chunk,
+    columns: Mapping[Key, Computed | Column],
+    placement: Placement,
+    batch: Batch,
+    layout: str,
+    positions: str = "all",
 ) -> Callable[[], Chunk]:
     """Casts on the device and starts the copy. The function returned waits for it, and fills `chunk`."""
     columns = {key: _as_stored(each, batch) if isinstance(each, Computed) else each for key, each in columns.items()}
     pending = {key: (column, _cast(column)) for key, column in columns.items() if isinstance(column, Computed)}
-    packings = {key: _packing(key, column.rows, batch) for key, (column, _) in pending.items() if layout == "packed"}
+    packings = {
+        key: _packing(key, column.rows, batch)
+        for key, (column, _) in pending.items()
+        if layout == "packed" and (positions == "all" or _is_over_chosen(key, column.rows))
+    }
     flags = {key: packing[2] for key, packing in packings.items() if packing}
     wait = placement.download([*flags.values(), *_present(tensor for _, cast in pending.values() for tensor in cast)])
 
@@ -76,6 +87,11 @@ def _as_stored(column: Computed, batch: Batch) -> Computed:
         masks = {each.axis: named.get(each.input, "") for each in rows.axes.follow("same")}
         attrs = {**attrs, MASKS: [masks.get(axis, "") for axis in range(rows.tensor.ndim - 1)]}
     return column._replace(rows=replace(rows, sizes=sizes), attrs=attrs)
+
+
+def _is_over_chosen(key: Key, rows: SampleTensor) -> bool:
+    """The token index lists only what `positions=` chose. A map, or an attention's keys, has the other tokens too."""
+    return key.kind in REDUCED_KINDS and (token_axis(rows.axes) is not None or "word" in rows.axes.names)
 
 
 def _packing(key: Key, rows: SampleTensor, batch: Batch) -> tuple[str, int, Tensor] | None:

@@ -115,7 +115,7 @@ def _chunk(planned: Pass, audit: Audit, engine: Engine, results: list[BatchResul
             for edit, edited in variants.results(audit):
                 add(by_edit[edit], edited)
         chunk.audited = {index: max(error, audit.edit_errors.pop(index, 0)) for index, error in chunk.audited.items()}
-    return pack(chunk, columns, engine.placement, batch, planned.setup.config.layout)
+    return pack(chunk, columns, engine.placement, batch, planned.setup.config.layout, planned.setup.config.positions)
 
 
 def _findings(key: Key, result: BatchResult, first: BatchResult) -> list[Finding]:

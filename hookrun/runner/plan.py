@@ -258,7 +258,7 @@ def _refuse_idle_keys(runs: Sequence[Run]) -> None:
     """A key of `edit` that no run's kind of edit reads would be ignored in silence."""
     kinds, usual = {run.config.edit.kind for run in runs}, EditConfig()
     readers = {"source": {"patch"}, "vector": {"add"}, "scale": {"add", "scale"}, "factory": {"custom"}}
-    for name, value in vars(runs[0].config.edit).items():
+    for name, value in (item for run in runs for item in vars(run.config.edit).items()):
         needed = readers.get(name, {*EDITS[1:]})
         if name != "kind" and value not in (getattr(usual, name), []) and not kinds & needed:
             raise BadInput(f"edit.{name} has no effect without edit={' or '.join(k for k in EDITS if k in needed)}.")
