@@ -104,7 +104,8 @@ def judge(subject, results, layer, truth, kind, how):
         return Verdict(REFUSED, said) if causes else Verdict(WRONG, f"{layer} {kind}: {fault}")
     stored = (right_forms(subject, truth, each, sample, how)[0] for sample, each in enumerate(truth.gradient))
     true_warnings = subject.true_warnings | (set() if any(each.any() for each in stored) else {"zero_gradient"})
-    return Verdict(FALSE_ALARM, said) if causes - true_warnings or "recomputed" in said else Verdict(RIGHT)
+    alarms = causes | {"recomputed"}.intersection(rows[0]["cause"].split(","))
+    return Verdict(FALSE_ALARM, said) if alarms - true_warnings else Verdict(RIGHT)
 
 
 def judge_targets(results, targets):
@@ -126,6 +127,7 @@ def check(subject, truths, targets, reduces):
     checks = {kind: ("none", [kind]) for kind in kinds} if "none" in reduces else {how: (how, kinds) for how in reduces}
     keys = {"layers": list(truths)} | ({"target": subject.target} if "gradient" in kinds else {"hook": "forward"})
     keys |= {"sweep": {"reduce": reduces}} if len(reduces) > 1 else {"reduce": reduces[0]}
+    keys["precision"] = "float64" if next(subject.model.parameters()).dtype == torch.float64 else "float32"
     with tempfile.TemporaryDirectory() as folder:
         try:
             with redirect_stderr(io.StringIO()):

@@ -1,5 +1,6 @@
 """The census's timm models: the smallest member of each family, on small pictures."""
 
+from dataclasses import replace
 from functools import partial
 
 import timm
@@ -62,6 +63,8 @@ SHRUNK = {
 }
 # In float32 their rounding passes the tolerance: on grids so small, one flipped ReLU moves the whole gradient.
 IN_FLOAT64 = ("dla", "inception_v4", "selecsls")
+# CSATv2's spatial attention runs across the batch. Its values hide that, and the audit finds it in the gradients.
+TRUE_WARNINGS = {"csatv2": frozenset({"recomputed"})}
 
 
 def families():
@@ -86,10 +89,11 @@ def build(family):
     make_weights_matter(model, torch.randn(8, 3, size, size))
     pictures = torch.randn(SAMPLES, 3, size, size)
     if family in IN_FLOAT64:
-        pictures = pictures.double()
-        return Subject(model.double(), pictures, list(pictures.split(1)), torch.max, partial(layout, model))
+        model, pictures = model.double(), pictures.double()
+    subject = Subject(model, pictures, list(pictures.split(1)), torch.max, partial(layout, model))
+    subject.true_warnings = TRUE_WARNINGS.get(family, frozenset())
     # Rounding flips a few of ReLU's and max pooling's units between a batch and a sample alone.
-    return Subject(model, pictures, list(pictures.split(1)), torch.max, partial(layout, model), gradient_tolerance=5e-2)
+    return subject if family in IN_FLOAT64 else replace(subject, gradient_tolerance=5e-2)
 
 
 @torch.no_grad()
