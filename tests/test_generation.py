@@ -118,3 +118,9 @@ def test_what_cannot_generate_is_refused(respond, record, text_models):
     config = transformers.AutoConfig.from_pretrained(text_models["bert"])
     with pytest.raises(hookrun.BadInput, match="no token changes those before it"):
         record(transformers.BertForMaskedLM(config), TEXTS, hook="none", **{"generate.max_new_tokens": 3})
+
+
+def test_a_text_that_is_left_out_needs_no_response(respond, tmp_path):
+    (tmp_path / "t.txt").write_text("x" * 60 + "\na cat")
+    results = respond(texts=tmp_path / "t.txt", positions="response", **{"dataset.on_error": "skip"})
+    assert (list(results.samples.id), len(results[LAYER].activation.row(0))) == (["a cat"], 6)

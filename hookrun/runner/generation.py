@@ -19,6 +19,7 @@ from hookrun.common.records import Column, Findings, Key
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
 from hookrun.runner.batch_result import BatchResult
+from hookrun.runner.edit_plan import EditPlan
 from hookrun.runner.editing import Editor
 from hookrun.runner.edits import UNEDITED
 from hookrun.runner.engine import Engine
@@ -26,7 +27,6 @@ from hookrun.runner.grouping import Grouping
 from hookrun.runner.outputs import Computed, Output, RunRequest, sample_key
 from hookrun.runner.setup import Setup
 from hookrun.runner.strategy import Strategy
-from hookrun.runner.variants import EditPlan
 from hookrun.tensors import trees
 from hookrun.tensors.batch import DECODER, MAIN, Batch, Sample
 

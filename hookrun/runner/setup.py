@@ -211,7 +211,7 @@ class Setup:
             for sample in loaded:
                 if isinstance(sample, Sample) and sample.mask is not None:
                     count = int(sample.mask.sum()) + (self.config.generate.max_new_tokens or 0)
-                positions.chosen(choice, self.as_prompt(sample), count, key)
+                    positions.chosen(choice, self.as_prompt(sample), count, key)
 
 
 def _digest(model: nn.Module) -> str:
