@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from media import AFFINE, save_sound, save_video, save_volume, tone
 from tiny_hf import save_wav2vec2, save_whisper
 from torch import nn
@@ -190,3 +191,37 @@ def test_a_map_over_a_waveform(tmp_path, record):
     assert_close(results["0"].gradcam.at_input_size(1), functional.interpolate(cam, len(waves[1]), mode="linear")[0, 0])
     inked = (results.run().previews["image"][0][0] < 128).sum(0)
     assert inked[:110].max() <= 2 < inked[114:].mean()
+
+
+def counting_padding(run):
+    return {(row.layer, row.tensor) for row in run.rows if "padding_counted" in row.cause}
+
+
+@pytest.mark.parametrize(("last", "is_padded"), [(0.12, True), (1.005, True), (1.015, False)])
+def test_the_padding_of_a_spectrogram_is_not_counted_in_silence(tmp_path, record, last, is_padded):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    window = {"max_length": 100, "num_mel_bins": 36}  # which 1.015 s fill
+    transformers.ASTForAudioClassification(transformers.ASTConfig(**sizes, **window)).save_pretrained(tmp_path / "ast")
+    transformers.ASTFeatureExtractor(**window).save_pretrained(tmp_path / "ast")
+    for number, seconds in enumerate([1.015] * 4 + [last]):
+        save_sound(
+            tmp_path / f"clips/{number}.wav",
+            np.concatenate([tone(seconds - 0.05, pitch=300 + 200 * number), 0 * tone(0.05)]),
+        )
+    keys = {"model.name": str(tmp_path / "ast"), "layers": ["type:Conv2d", "type:ASTLayer"]}
+    keys |= {"hook": "forward", "stats": ["mean"], "sweep": {"reduce": ["none", "mean"]}}
+    whole, mean = record("hf", tmp_path / "clips", **keys).runs
+    layers = [name for name in whole if is_padded and whole[name].activation.ndim > 2]
+    assert len(layers) == 2 * is_padded
+    assert counting_padding(whole) == {(name, "stats") for name in layers}
+    assert counting_padding(mean) == {(name, tensor) for name in layers for tensor in ("activation", "stats")}
+
+
+@pytest.mark.parametrize(("made", "is_padded"), [("pad(wave, (0, 800 - wave.shape[1]))", True), ("wave * 2", False)])
+def test_nor_is_that_of_the_users_transform(tmp_path, record, made, is_padded):
+    model = nn.Sequential(nn.Conv1d(1, 4, 8, 4), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2))
+    (tmp_path / "own.py").write_text(f"from torch.nn.functional import pad\ndef build(): return lambda wave: {made}")
+    save_sound(tmp_path / "clips/0.wav", np.concatenate([tone(0.02), 0 * tone(0.01)]))
+    keys = {"preprocess.factory": f"{tmp_path}/own.py:build", "layers": ["0", "3"], "hook": "forward"}
+    results = record(model, tmp_path / "clips", reduce="mean", **keys)
+    assert counting_padding(results) == ({("0", "activation")} if is_padded else set())

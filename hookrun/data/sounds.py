@@ -13,10 +13,11 @@ from torch.nn.functional import adaptive_max_pool1d
 from hookrun.common.schema import Config
 from hookrun.data.feeding import Feeder
 from hookrun.data.media import Form, Medium, accepted_form, check_size, import_extra
-from hookrun.errors import BadInput
+from hookrun.errors import BadInput, UnreadableSample
 from hookrun.models.caveats import warn
 from hookrun.models.loaded import LoadedModel, first_convolution
-from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Sample, real_positions
 
 MAX_SECONDS = 600
 _ENVELOPE_PARTS = 224
@@ -94,9 +95,29 @@ class Sounds(Medium):
         sample.facts["seconds"] = torch.tensor(wave.shape[1] / rate, dtype=torch.float64)
         lowest, highest = (sign * adaptive_max_pool1d(sign * _mono(wave)[None], _ENVELOPE_PARTS) for sign in (-1, 1))
         sample.over_time, sample.envelope = True, torch.cat([lowest, highest])
-        if self._spec.sample_rate:
-            return self._call(self._feeder.transform(_mono(wave).numpy(), sample))
-        return self._call(self._feeder.transform(wave, sample) if self._spec.transform_is_users else self._form(wave))
+        if not (self._spec.sample_rate or self._spec.transform_is_users):
+            return self._call(self._form(wave))
+        noise = torch.rand(len(wave), rate // 20, generator=torch.Generator().manual_seed(0)) - 0.5
+        longer = torch.cat([wave, noise], 1)  # made first, as a transform may write to its wave
+        call = self._transformed(wave, sample)
+        sample.is_padded = self._is_padded(call, longer, sample)
+        return call
+
+    def _transformed(self, wave: Tensor, sample: Sample) -> Arguments:
+        return self._call(self._feeder.transform(_mono(wave).numpy() if self._spec.sample_rate else wave, sample))
+
+    def _is_padded(self, call: Arguments, longer: Tensor, sample: Sample) -> bool:
+        """Its mask says so, or it has a blank end and room for a `longer` sound. Silence alone leaves no room."""
+        if (real := real_positions(call.kwargs, ndim=1)) is not None and not real.all():
+            return True
+        made = trees.leaves(tuple(call))
+        blank = {path: each for path, each in made.items() if each.is_floating_point() and _has_blank_end(each)}
+        try:
+            other = trees.leaves(tuple(self._transformed(longer, sample))) if blank else {}
+        except UnreadableSample:
+            return False
+        pairs = ((each, other[path]) for path, each in blank.items() if path in other)
+        return any(ours.shape == theirs.shape and not torch.equal(ours, theirs) for ours, theirs in pairs)
 
     def _resampled(self, sound: Sound) -> Tensor:
         """(channel, time)."""
@@ -108,3 +129,10 @@ class Sounds(Medium):
 
 def _mono(wave: Tensor) -> Tensor:
     return wave.mean(0)
+
+
+def _has_blank_end(tensor: Tensor) -> bool:
+    """Whether, along some axis, the first or the last frame repeats its neighbour or holds one value throughout."""
+    along = (tensor.movedim(axis, 0) for axis, size in enumerate(tensor.shape) if size > 2)
+    ends = ((frames[end], frames[inner]) for frames in along for end, inner in ((0, 1), (-1, -2)))
+    return any(torch.equal(end, inner) or (end.numel() > 1 and end.min() == end.max()) for end, inner in ends)

@@ -24,7 +24,7 @@ from hookrun.runner.previews import preview
 from hookrun.runner.reducing import reduced
 from hookrun.runner.setup import Setup
 from hookrun.tensors import positions
-from hookrun.tensors.axes import POSITIONS, Axes, Follows, Layout, SampleTensor
+from hookrun.tensors.axes import GRID, POSITIONS, Axes, Follows, Layout, SampleTensor
 from hookrun.tensors.batch import DECODER, MAIN, Batch
 from hookrun.tensors.reductions import REDUCED_KINDS, objection, swamping, takes_whole_tensors
 from hookrun.tensors.targets import BadLabel, Formula
@@ -35,6 +35,11 @@ _PADDING_COUNTED = Finding(
     "padding_counted",
     "Some of its positions may be padding, but nothing says which, so the reduction counts them all.",
     "Give the data an attention_mask that the model takes, or use reduce=none.",
+)
+_SOUND_PADDING_COUNTED = Finding(
+    "padding_counted",
+    "Preprocessing pads a sound to a fixed length. Nothing says which positions are that padding, so all are counted.",
+    "Use clips that fill the model's window, or keep every position with reduce=none; samples/seconds has each length.",
 )
 _KEPT_WHOLE = Finding("no_positions", "Unlike the layer's other tensors it has no positions, and is stored whole.")
 _UNSEEN = Finding(
@@ -303,13 +308,14 @@ class LayerTensors(Output):
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
         columns, config = {}, engine.setup.config
         for key in result.keys(self.layer, self.kind):
-            rows = reduced(
-                chosen_positions(result.tensors[key], result, engine), self.reduce, result.batch.samples, engine
-            )
+            whole = chosen_positions(result.tensors[key], result, engine)
+            rows = reduced(whole, self.reduce, result.batch.samples, engine)
             is_packed = config.layout == "packed" and token_axis(rows.axes) is not None
             rows = rows if config.positions == "all" or is_packed else positions.gathered(rows)
             is_whole = not (rows.axes.positions_known or self.reduce == "none" or takes_whole_tensors(self.reduce))
-            columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows), (lambda _: _UNSEEN) if is_whole else None)
+            inspect = None if self.reduce in ("none", "cls") else sound_padding(whole.axes, result.batch)
+            inspect = (lambda _: _UNSEEN) if is_whole else inspect
+            columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows), inspect)
         return columns
 
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:
@@ -325,6 +331,17 @@ def padding_findings(diagnosis: Diagnosis, layout: Layout, known: Sequence[Findi
     has_sizes = any(finding.cause in ("nested_tensor", "ragged") for finding in known)
     is_unknown = (is_unmarked and layout.axes.index("token") and not has_sizes) or layout.axes.follow("unsure")
     return [_PADDING_COUNTED] if is_unknown else []
+
+
+def sound_padding(axes: Axes, batch: Batch) -> Callable[[NDArray[Any]], Finding] | None:
+    """A `Computed.inspect` that warns, if a summary over these axes counts the padding of a sound in the batch."""
+    if batch.stored is not None or not any(sample.is_padded for sample in batch.samples):
+        return None
+    if all(mask.all() for mask in batch.masks.values()):
+        counts = bool(axes.index(*POSITIONS)) or not axes.positions_known
+    else:  # the padding is marked, which helps only the axes that follow the mark
+        counts = bool(axes.over_time or axes.grid or axes.index(*GRID) or not axes.positions_known) and not axes.follows
+    return (lambda _: _SOUND_PADDING_COUNTED) if counts else None
 
 
 def class_column(scores: Tensor) -> Computed:

@@ -14,7 +14,15 @@ from hookrun.common.records import Column, Findings, Key
 from hookrun.diagnosis import Diagnosis
 from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.engine import Engine
-from hookrun.runner.outputs import Computed, Output, RunRequest, check_positions, chosen_positions, padding_findings
+from hookrun.runner.outputs import (
+    Computed,
+    Output,
+    RunRequest,
+    check_positions,
+    chosen_positions,
+    padding_findings,
+    sound_padding,
+)
 from hookrun.runner.setup import Setup
 from hookrun.store.summaries import FIELDS, STATS
 from hookrun.tensors.axes import POSITIONS, Axes, Layout, SampleTensor
@@ -66,7 +74,8 @@ class Stats(Output):
             )
             if _has_units(layout) and _units(rows.axes, rows.tensor.shape[1:]) == _units(layout.axes, layout.row_shape):
                 attrs = {"stats": config.stats, "stats_top": config.stats_top}
-                columns[_stats_key(key)] = Computed(SampleTensor.plain(moments(rows, config.stats)), attrs=attrs)
+                found, inspect = SampleTensor.plain(moments(rows, config.stats)), sound_padding(rows.axes, result.batch)
+                columns[_stats_key(key)] = Computed(found, attrs=attrs, inspect=inspect)
         return columns
 
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:

@@ -49,6 +49,7 @@ class Sample:
     response_start: int | None = None  # the first token of a chat's closing turn of the assistant's, or of a generation
     decoder_tokens: list[str] | None = None
     over_time: bool = False  # it is a sound or a video
+    is_padded: bool = False  # it is a sound, and its preprocessing added padding
     envelope: Tensor | None = None  # of a sound: its lowest and its highest value in each of some equal parts
     facts: dict[str, Tensor] = field(default_factory=dict)  # what its file says, such as an affine, to be stored
     is_batch: bool = False  # a `collate_fn` made its arguments a batch of one already, with no axis for the sample
