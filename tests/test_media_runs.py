@@ -119,7 +119,9 @@ def test_a_spectrogram_that_the_model_transposes(record):
     results = record(Sideways(), x, layers=["patches", "tokens"], attribution=methods, target="sum")
     for stored in (results["patches"].hirescam, results["tokens"].hirescam):
         assert stored.axes[1:] == ("width", "height")
-        assert stored.at_input_size(0).shape == (12, 24) and stored.at_input_size(0)[0, -1] > 0
+        true = functional.interpolate(torch.from_numpy(stored[0]).T[None, None], x.shape[1:], mode="bilinear")
+        assert_close(stored.at_input_size(0), true[0, 0])
+        assert stored.at_input_size(0)[-1, 0] > 0 == stored.at_input_size(0)[0, -1]
 
 
 def test_videos_and_their_page(tmp_path, record):

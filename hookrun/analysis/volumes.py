@@ -67,5 +67,5 @@ def _at_input_size(name: str, array: Array, row: int) -> NDArray[Any]:
     """Summed over any channels."""
     if len(array.input_size(row)) != 3:
         raise BadInput(f"The file does not say how large a volume the {name} is of. Record it again.")
-    values = np.moveaxis(array.at_input_size(row), [row_axes(array).index(axis) for axis in _GRID], range(3))
+    values = np.moveaxis(array.at_input_size(row), sorted(map(row_axes(array).index, _GRID)), range(3))
     return np.asarray(values.sum(tuple(range(3, values.ndim))))

@@ -210,6 +210,8 @@ class Array:
     def at_input_size(self, index: int, size: Sequence[int] | None = None) -> NDArray[np.float32]:
         """One sample's map, resized linearly along each axis of positions. Tokens are first laid out on their grid.
 
+        The positions lie as the input's do: depth or time, then height, then width. Other axes keep their places.
+
         Args:
             index: The sample's place in the file.
             size: (height, width), (depth or time, height, width) or (time,). By default, what the model saw.
@@ -230,7 +232,8 @@ class Array:
             raise BadInput(f"{self!r} is not a map of a picture. If its last two axes are one, give size=(H, W).")
         for axis, length in (lengths or dict(enumerate(size, values.ndim - len(size)))).items():
             values = resize_axis(values, axis - values.ndim, length)
-        return values
+        in_order = sorted(lengths, key=lambda axis: sides[names[axis]] % len(size))
+        return np.moveaxis(values, in_order, list(lengths))
 
     def input_size(self, index: int) -> tuple[int, ...]:
         """The size of the input that one sample's map is of. Empty if the file does not say.
