@@ -47,3 +47,11 @@ def test_a_mistyped_key_beside_a_factory_is_named(record):
 def test_each_argument_is_documented(function):
     documented = re.findall(r"^ +\**(\w+): ", inspect.getdoc(function), re.MULTILINE)
     assert set(inspect.signature(function).parameters) - {"self"} <= set(documented)
+
+
+def test_a_file_of_one_run_has_all_that_its_run_has(record):
+    results = record(torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(3, 4), layers="0", hook="forward")
+    [run] = results.runs
+    for name in (name for name in dir(run) if not name.startswith("_")):
+        ours, theirs = getattr(results, name), getattr(run, name)
+        assert repr(ours("0")) == repr(theirs("0")) if callable(theirs) else ours is theirs or ours == theirs, name

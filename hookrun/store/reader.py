@@ -295,6 +295,44 @@ class Results:
         """What the only run was computed with."""
         return self.run().provenance
 
+    @property
+    def decoder_tokens(self) -> Tensors:
+        """The only run's index of its decoder's packed tokens."""
+        return self.run().decoder_tokens
+
+    @property
+    def words(self) -> Tensors:
+        """The only run's index of its packed words."""
+        return self.run().words
+
+    @property
+    def previews(self) -> Tensors:
+        """The only run's small copies of a few samples."""
+        return self.run().previews
+
+    @property
+    def unreadable(self) -> dict[int, tuple[str, str]]:
+        """The id and the reason of each sample that the only run left out, by its position in the dataset."""
+        return self.run().unreadable
+
+    @property
+    def overrides(self) -> tuple[str, ...]:
+        """The only run's overrides, as they were typed."""
+        return self.run().overrides
+
+    @property
+    def index(self) -> int:
+        """The only run's place in the sweep."""
+        return self.run().index
+
+    def rows_of(self, layer: str) -> list[ReportRow]:
+        """The only run's rows of the report for one layer.
+
+        Args:
+            layer: Its name in the file. The rows of the model's input have an empty one.
+        """
+        return self.run().rows_of(layer)
+
     def damaged_rows(self) -> Iterator[tuple[str, int]]:
         """Reads every tensor, and yields the dataset and the row wherever a checksum fails or the tensor is gone."""
         return _damaged_rows(self._source, [run.index for run in self.runs])
