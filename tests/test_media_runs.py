@@ -1,5 +1,6 @@
 """Sounds, volumes and videos from their files to their maps, against autograd and transformers on each alone."""
 
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -227,3 +228,22 @@ def test_nor_is_that_of_the_users_transform(tmp_path, record, made, is_padded):
     keys = {"preprocess.factory": f"{tmp_path}/own.py:build", "layers": ["0", "3"], "hook": "forward"}
     results = record(model, tmp_path / "clips", reduce="mean", **keys)
     assert counting_padding(results) == ({("0", "activation")} if is_padded else set())
+
+
+def test_exported_maps_keep_their_scans_space_and_unit(tmp_path, record, hookrun_cli):
+    (tmp_path / "scans").mkdir()
+    moved = AFFINE + np.eye(4, k=3)
+    cases = [(4, 0, AFFINE, "mm"), (0, 1, AFFINE, "micron"), (3, 1, AFFINE, "mm"), (4, 1, moved, "unknown")]
+    for number, (sform, qform, matrix, unit) in enumerate(cases):
+        scan = nibabel.Nifti1Image(torch.randn(8, 12, 16).numpy(), AFFINE)
+        scan.set_qform(matrix, qform)
+        scan.set_sform(AFFINE, sform)
+        scan.header.set_xyzt_units(unit, "sec")
+        nibabel.save(scan, tmp_path / f"scans/{number}.nii")
+    results = record(net3d(), tmp_path / "scans", layers="2", attribution="gradcam")
+    assert hookrun_cli("export", results.path, "-o", "cam.nii.gz").status == 0
+    for number, (sform, qform, matrix, unit) in enumerate(cases):
+        cam = nibabel.load(f"cam-{number}.nii.gz")
+        assert (cam.header["sform_code"], cam.header["qform_code"]) == (sform, 0 if matrix is moved else qform)
+        assert cam.header.get_xyzt_units() == (unit, "unknown")
+        np.testing.assert_allclose(cam.affine, AFFINE, atol=1e-5)

@@ -39,8 +39,14 @@ def export_volumes(
     for row, each in zip(rows.tolist(), paths, strict=True):
         volumes = [_at_input_size(name, array, row) for name, array in maps.items()]
         affine = np.asarray(run.samples.affine[row], np.float64) if "affine" in run.samples else np.eye(4)
+        image = nibabel.Nifti1Image(np.stack(volumes, -1) if volumes[1:] else volumes[0], affine)
+        if "nifti_codes" in run.samples:
+            sform, qform, image.header["xyzt_units"] = run.samples.nifti_codes[row].tolist()
+            if sform or qform:  # with neither, a reader would ignore the affine
+                image.set_sform(affine, sform)
+                image.set_qform(affine, qform)
         with replacing(each) as draft:
-            nibabel.save(nibabel.Nifti1Image(np.stack(volumes, -1) if volumes[1:] else volumes[0], affine), draft)
+            nibabel.save(image, draft)
     return paths
 
 

@@ -25,7 +25,8 @@ _HEADER_BYTES = 2**26  # with its extensions, at most
 
 class Volume(NamedTuple):
     voxels: Tensor  # (channel, depth, height, width), which are the file's axes 3, 0, 1 and 2
-    affine: NDArray[np.float64]  # from a voxel's (depth, height, width, 1) to millimetres
+    affine: NDArray[np.float64]  # from a voxel's (depth, height, width, 1) to the file's units
+    codes: tuple[int, int, int] = (0, 0, 0)  # NIfTI's, for the affine as an sform and as a qform, and for its unit
 
 
 class Volumes(Medium):
@@ -52,9 +53,10 @@ class Volumes(Medium):
             with gzip.open(path) as file:
                 image = type(image).from_bytes(file.read(_HEADER_BYTES + dtype.itemsize * int(np.prod(shape))))
         voxels = image.get_fdata(dtype=np.complex64 if dtype.kind == "c" else np.float32).reshape(*shape[:3], -1)
-        return Volume(torch.from_numpy(np.moveaxis(voxels, -1, 0).copy()), image.affine)
+        return Volume(torch.from_numpy(np.moveaxis(voxels, -1, 0).copy()), image.affine, _codes(image))
 
     def prepare(self, content: Volume, sample: Sample) -> Arguments:
+        sample.facts["nifti_codes"] = torch.tensor(content.codes)
         if self._spec.transform_is_users:
             call = self._call(self._feeder.transform(content.voxels, sample))
             if any(tensor.shape[-3:] != content.voxels.shape[1:] for tensor in trees.tensors(call)[:1]):
@@ -82,6 +84,17 @@ class Volumes(Medium):
                 f"preprocess.mean and .std take one number, or one for each of the {len(voxels)} channel(s)."
             )
         return (voxels - mean) / std
+
+
+def _codes(image: Any) -> tuple[int, int, int]:
+    """A qform that differs from the sform leads to another space, so its code says nothing of the affine."""
+    header = image.header
+    sform, qform = int(header["sform_code"]), int(header["qform_code"])
+    try:
+        is_affine = qform and np.allclose(header.get_qform(), image.affine, atol=1e-3)
+    except Exception:  # a qform that is not in use may be no rotation
+        is_affine = False
+    return sform, qform if is_affine else 0, int(header["xyzt_units"]) % 8
 
 
 def _sides(value: Any, key: str) -> list[int] | None:
