@@ -25,6 +25,10 @@ class RunFailed(HookrunError, RuntimeError):
     """The input was sound, but the disk, the memory or the model gave out."""
 
 
+class SampleTooSmall(RunFailed):
+    """The model raised on a sample that is smaller than any on which it ran."""
+
+
 class UnreadableSample(BadInput):
     """One sample cannot be read."""
 

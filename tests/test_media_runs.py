@@ -10,6 +10,7 @@ from tiny_hf import save_wav2vec2, save_whisper
 from torch import nn
 from torch.nn import functional
 
+import hookrun
 from hookrun.report.maps import drawings
 
 
@@ -247,3 +248,19 @@ def test_exported_maps_keep_their_scans_space_and_unit(tmp_path, record, hookrun
         assert (cam.header["sform_code"], cam.header["qform_code"]) == (sform, 0 if matrix is moved else qform)
         assert cam.header.get_xyzt_units() == (unit, "unknown")
         np.testing.assert_allclose(cam.affine, AFFINE, atol=1e-5)
+
+
+def test_a_clip_too_short_for_the_model_is_named_and_the_run_goes_on_without_it(tmp_path):
+    model = nn.Sequential(nn.Conv1d(1, 4, 64, 4), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2))
+    for number, seconds in enumerate([0.03, 0.02, 0.04, 0.00125, 0.05]):
+        save_sound(tmp_path / f"clips/{number}.wav", tone(seconds))
+    keys = {"layers": "0", "hook": "forward", "output": tmp_path / "a.h5", "dataset.on_error": "skip"}
+    with pytest.raises(hookrun.RunFailed, match=r"'3\.wav'.* 0\.00125 s it is shorter.*\(0\.02 s.*remove it.*\n.*kept"):
+        hookrun.run(model, tmp_path / "clips", **keys)
+    short = (tmp_path / "clips/3.wav").rename(tmp_path / "short.wav")
+    with hookrun.run(model, tmp_path / "clips", **keys) as results:
+        assert results.samples.id[:].tolist() == ["0.wav", "1.wav", "2.wav", "4.wav"]
+        assert_close(results["0"].activation.row(3), model[0](torch.from_numpy(tone(0.05))[None]))
+    short.rename(tmp_path / "clips/!.wav")
+    with pytest.raises(hookrun.RunFailed, match=r"!\.wav.* 0\.00125 s the clip may be too short"):
+        hookrun.run(model, tmp_path / "clips", overwrite=True, **keys)

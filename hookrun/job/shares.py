@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hookrun.common.messages import log
 from hookrun.common.records import PassRecord
-from hookrun.errors import UnreadableSample
+from hookrun.errors import SampleTooSmall, UnreadableSample
 from hookrun.job.fingerprint import stamped_record
 from hookrun.runner.audit import Misled
 from hookrun.runner.machine import share_machine
@@ -75,7 +75,7 @@ def record_share(share: Share, work: Work, command: str, progress: Callable[[int
         while indices:
             is_done = _write(planned, indices, folder, record, progress)
             indices = sorted({*(() if is_done else indices), *folder.drop_careless()})
-    except UnreadableSample:
+    except (UnreadableSample, SampleTooSmall):
         work.met_unreadable.touch()
         raise
     finally:

@@ -26,7 +26,7 @@ from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.batching import RANDOM
 from hookrun.diagnosis.dry import difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
-from hookrun.errors import HookrunError, RunFailed, explain
+from hookrun.errors import HookrunError, RunFailed, SampleTooSmall, explain
 from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.device import RangeGuard, is_out_of_memory
 from hookrun.runner.setup import Setup
@@ -66,6 +66,7 @@ class Engine:
         self._expected = [{key for key, found in each.items() if not skips(found)} for each in findings]
         self._withheld = {key for each in findings for key, found in each.items() if _cannot_be_split(found)}
         self._findings: Noted = []
+        self._smallest = min(setup.examples, key=_value_count)  # of the samples that the model has run on
         self._stopping = threading.Event()
         self._undo_writes = setup.dry.undo_writes
         self._is_replica = False  # which shares torch's generators with another thread
@@ -109,7 +110,7 @@ class Engine:
                 continue
             for result in results:
                 result.findings = by_key(self._findings)
-            self._findings = []
+            self._findings, self._smallest = [], min(self._smallest, *part, key=_value_count)
             yield results
             samples = samples[len(part) :]
 
@@ -323,7 +324,10 @@ class Engine:
             return replace(strategy, repairs=replace(strategy.repairs, copy_saved=True))
         if len(samples) > smallest == 1:
             return replace(strategy, batch_limit=1)
-        raise RunFailed(f"On the sample {samples[0].id!r} the model raised {explain(error)}.") from error
+        failure = f"On the sample {samples[0].id!r} the model raised {explain(error)}."
+        if 0 < _value_count(samples[0]) < _value_count(self._smallest):
+            raise SampleTooSmall(f"{failure} {_too_small(samples[0], self._smallest)}") from error
+        raise RunFailed(failure) from error
 
     def _is_like_examples(self, batch: Batch) -> bool:
         return batch.shapes == self.diagnosis.model.input_shapes
@@ -381,6 +385,23 @@ class Engine:
         if misplaced:
             self._findings += misplaced
             raise _Unforeseen
+
+
+def _value_count(sample: Sample) -> int:
+    return sum(tensor.numel() for tensor in sample.inputs)
+
+
+def _too_small(sample: Sample, smallest: Sample) -> str:
+    if "seconds" in sample.facts:
+        ours, theirs = (f"{float(each.facts['seconds']):.3g} s" for each in (sample, smallest))
+        how = f"At {ours} it is shorter than the clips that ran ({theirs} or more), and may be too short"
+    else:
+        ours, theirs = (f"{_value_count(each):,}" for each in (sample, smallest))
+        how = f"With {ours} values it is smaller than the samples that ran ({theirs} or more), and may be too small"
+    return (
+        f"{how} for the model. First remove it from the data, or replace it: "
+        "dataset.on_error=skip leaves out only what cannot be read."
+    )
 
 
 def _all_tensors(results: Iterable[BatchResult]) -> Iterator[tuple[Key, Tensor]]:

@@ -35,6 +35,7 @@ from hookrun.tensors.targets import BadLabel, Target, Unit
 
 _READABLE_TO_TRY, _SEARCH = 6, 1000
 _MAKE_ROOM = "Stop what else uses that memory, or choose another device=."
+_SHORT_SECONDS = 0.25  # a sound this short may not fill a model's first kernels
 _MISMATCH = re.compile("shape|size|dim|channel|dtype|type|expected|argument|index out of range|match", re.IGNORECASE)
 
 
@@ -260,6 +261,11 @@ def _model_failure(error: BaseException, example: Sample, where: str) -> Hookrun
     """What to tell the user when the model does not run on the first sample."""
     if is_out_of_memory(error):
         return RunFailed("Out of memory in the dry runs. Ask for fewer layers, or use a smaller preprocess.size.")
+    if (seconds := float(example.facts.get("seconds", 1))) < _SHORT_SECONDS and not is_about_devices(error):
+        return RunFailed(
+            f"On {where} the model raised {explain(error)}. At {seconds:.3g} s the clip may be too short "
+            "for the model. If so, remove it from the data, or replace it."
+        )
     if is_about_devices(error) or not (isinstance(error, TypeError | IndexError) or _MISMATCH.search(str(error))):
         return RunFailed(f"On {where} the model raised {explain(error)}.")
     given = Arguments(example.args, example.kwargs).flat()
