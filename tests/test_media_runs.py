@@ -1,5 +1,6 @@
 """Sounds, volumes and videos from their files to their maps, against autograd and transformers on each alone."""
 
+import h5py
 import nibabel
 import numpy as np
 import pytest
@@ -264,3 +265,16 @@ def test_a_clip_too_short_for_the_model_is_named_and_the_run_goes_on_without_it(
     short.rename(tmp_path / "clips/!.wav")
     with pytest.raises(hookrun.RunFailed, match=r"!\.wav.* 0\.00125 s the clip may be too short"):
         hookrun.run(model, tmp_path / "clips", overwrite=True, **keys)
+
+
+def test_a_linked_name_has_its_own_sizes(record):
+    class Two(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x), x.mean((2, 3))
+
+    pictures = [torch.randn(3, *size) for size in [(9, 13), (15, 11), (9, 13)]]
+    results = record(nn.Sequential(Two(3, 4, 1)), pictures, layers="0", hook="forward")
+    with h5py.File(results.path) as file:
+        group = file["runs/0/layers/0"]
+        assert group["activation"] == group["activation.0"] and group["activation_shape"] == group["activation.0_shape"]
+        assert group["activation_shape"][1].tolist() == [4, 15, 11]
