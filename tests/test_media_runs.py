@@ -184,7 +184,7 @@ def test_clips_of_unequal_length_equal_each_alone(tmp_path, record, save, layer)
         )
 
 
-def test_a_map_over_a_waveform(tmp_path, record):
+def test_a_map_over_a_waveform(tmp_path, record, hookrun_cli):
     model = nn.Sequential(nn.Conv1d(1, 4, 8, 4), nn.Tanh(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2))
     waves = [np.concatenate([0 * tone(0.02), tone(seconds)]) for seconds in (0.02, 0.03)]
     for number, wave in enumerate(waves):
@@ -196,6 +196,8 @@ def test_a_map_over_a_waveform(tmp_path, record):
     assert_close(results["0"].gradcam.at_input_size(1), functional.interpolate(cam, len(waves[1]), mode="linear")[0, 0])
     inked = (results.run().previews["image"][0][0] < 128).sum(0)
     assert inked[:110].max() <= 2 < inked[114:].mean()
+    outcome = hookrun_cli("export", results.path, "-o", "maps.png")
+    assert outcome.status == 0 and "read again" not in outcome.err and "alone" not in outcome.err
 
 
 def counting_padding(run):

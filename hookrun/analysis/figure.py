@@ -122,13 +122,17 @@ def _map(chosen: Drawing, row: int) -> NDArray[Any] | None:
 
 
 def _pictures(run: RunResults, rows: Sequence[int], read_pictures: ReadPictures) -> Pictures:
+    if "image" in run.previews and run.previews.image.attrs.keys() & {"waveform", "montage"}:
+        pictures = _previews(run, rows)  # a sound, a volume or a video has no other picture
+        if alone := len(rows) - len(pictures):
+            log.info("The file has previews of a few samples only, so for %d the maps are drawn alone.", alone)
+        return pictures
     try:
         pictures, reason = dict(read_pictures(run, rows)), "They have changed or gone since the run."
     except BadInput as error:
         pictures, reason = {}, str(error)
     if lacking := [row for row in rows if row not in pictures]:
-        previewed = enumerate(preview_rows(run))
-        pictures |= {row: run.previews.image.row(place) / 255 for place, row in previewed if row in lacking}
+        pictures |= _previews(run, lacking)
         alone = sum(row not in pictures for row in lacking)
         log.warning(
             "The pictures of %d samples cannot be read again, so for %d the maps are drawn alone, "
@@ -136,6 +140,10 @@ def _pictures(run: RunResults, rows: Sequence[int], read_pictures: ReadPictures)
             *(len(lacking), alone, len(lacking) - alone, reason),
         )
     return pictures
+
+
+def _previews(run: RunResults, rows: Sequence[int]) -> dict[int, NDArray[Any]]:
+    return {row: run.previews.image.row(place) / 255 for place, row in enumerate(preview_rows(run)) if row in rows}
 
 
 class _Verdicts:
