@@ -271,3 +271,35 @@ def test_a_sweep_of_edits_is_resumed_and_verified(hookrun_cli, tmp_path, monkeyp
 def test_a_swept_key_that_no_edit_reads_is_refused(record):
     with pytest.raises(BadInput, match=r"edit\.scale has no effect"):
         record(vit(), X, edit={"kind": "zero", "layer": "blocks.0"}, sweep={"edit.scale": [1, 2]}, **TARGET)
+
+
+def test_an_edit_of_one_output_leaves_its_sibling_alone_and_so_does_its_estimate(record):
+    def both(self, x):
+        return (first := self.a(x)), self.b(first)
+
+    two = seeded(lambda: Block(both, a=nn.Linear(4, 4), b=nn.Linear(4, 4)))
+    model, x = seeded(lambda: Block(lambda m, x: m.fc(sum(m.two(x))), two=two, fc=nn.Linear(4, 3))), X[:, 0, 0, :4]
+    truth = hooked(model, x, after={"two": lambda output: (put(np.s_[:, 0])(output[0]), output[1])})[:, 1]
+    edit = {"kind": "zero", "layer": "two", "unit": 0}
+    assert_close(record(model, x, edit=edit | {"estimate": True}, **TARGET).samples.target[:], truth)
+    assert_close(record(model, x, edit=edit, layers=["two"], target=1).samples.target[:], truth)
+
+
+def test_the_lens_reads_numbered_layers_of_any_class_as_the_last(record):
+    body = seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Softplus()))
+    model, x = seeded(lambda: nn.Sequential(body, nn.Linear(4, 3))), X[:, 0, 0, :4]
+    assert_close(record(model, x, layers=["0.0"], lens=True, **TARGET)["0.0"].lens[:], model[1](body[0](x))[:, 1])
+
+
+def test_what_an_edit_cannot_do_on_another_branch_has_a_cause(record, tmp_path):
+    def flow(self, x):
+        return torch.cat([(self.high if each.sum() > 0 else self.low)(each) for each in self.stem(x).split(1)])
+
+    model = seeded(lambda: Block(flow, stem=nn.Identity(), high=nn.Linear(2, 3), low=nn.Linear(2, 3)))
+    np.save(own := tmp_path / "x.npy", x := np.array([[1, 2], [-3, 1], [2, 2], [-1, -1]], "f4"))
+    np.save(other := tmp_path / "y.npy", np.abs(x) * -2)
+    flip = {"kind": "scale", "scale": -1.0, "layer": "stem"}
+    for edit in (flip | {"freeze": ["high", "low"]}, {"kind": "patch", "layer": "high", "source": str(other)}):
+        assert "edit_incomplete" in record(model, str(own), edit=edit, batch_size=1, **TARGET).rows[0].cause
+    edit, keys = {"kind": "zero", "layer": "stem"}, {"layers": ["high"], "hook": "forward", "batch_size": 1}
+    assert "never_called" in row(record(model, str(own), edit=edit, **keys), "high", "activation").cause

@@ -8,7 +8,9 @@ import pytest
 import torch
 from references import assert_close, pictures, resnet, row
 
+from hookrun.capturing import replay
 from hookrun.errors import BadInput
+from hookrun.runner import variants
 
 transformers = pytest.importorskip("transformers")
 
@@ -155,6 +157,12 @@ def test_an_edit_of_earlier_positions_in_the_last_block_cannot_reach_the_target(
     [
         ({"target": "logit(long)"}, "line 1.*several tokens.*logprob"),
         ({"target": "logit(anser)"}, "no column 'anser'.*answer"),
+        ({"target": "logprob(long)", "lens": True, "layers": ["model.layers.0"]}, "several tokens"),
+        (
+            {"target": "logprob(long)", "edit": {"kind": "zero", "layer": "lm_head", "freeze": ["model.norm"]}},
+            "several",
+        ),
+        ({"edit": {"kind": "patch", "layer": "model.norm", "source": "other", "at": "word"}}, "In the partner.*'dog'"),
         ({"target": "logit(9999)"}, "9999"),
         ({"positions": "wrong", "hook": "forward", "layers": ["model.norm"]}, "'x' is not in the text"),
         ({"edit": {"kind": "zero", "layer": "model.norm", "at": 7}}, "6 positions, and no 7"),
@@ -185,12 +193,14 @@ def test_a_class_by_name_a_difference_and_a_unit(record, tmp_path):
 
 def test_packed_positions_beside_tensors_over_all_tokens(llama):
     layer, keys = "model.layers.0.self_attn", {"hook": ["forward", "attention"], "attribution": ["input_x_gradient"]}
+    keys["model.kwargs"] = {"attn_implementation": "eager"}  # which returns the map as well
     packed, padded = (llama.record(layers=[layer], positions="1::2", layout=n, **keys) for n in ("packed", "padded"))
     llama.model.set_attn_implementation("eager")
     for index, each in enumerate(ROWS):
         truth = llama.model(torch.tensor([llama.ids(each["text"])]), output_attentions=True).attentions[0][0]
         assert_close(packed[layer].attention.row(index), truth[:, 1::2])
         assert_close(*(results.attributions["input_x_gradient"].row(index) for results in (packed, padded)))
+        assert_close(packed[layer]["activation.1"].row(index), truth[:, 1::2])
         assert_close(*(results[layer]["activation.0"].row(index) for results in (packed, padded)))
 
 
@@ -202,3 +212,27 @@ def test_packed_positions_of_a_decoder(record, text_models, tmp_path):
     for layer in layers:
         for index in range(2):
             assert_close(chosen[layer].activation.row(index), whole[layer].activation.row(index)[1:])
+
+
+@pytest.mark.parametrize(("header", "token"), [("text,answer", " cat"), ("text, answer", "cat")])
+def test_a_csv_keeps_the_space_that_begins_a_token(llama, record, text_models, tmp_path, header, token):
+    (path := tmp_path / "rows.csv").write_text(f'{header}\n"a, b", cat\n')
+    keys = {"model.name": text_models["chat"], "hook": "none", "target": "logprob(answer)"}
+    results, answer = record("hf", {"path": str(path), "chat": False}, **keys), llama.ids(token)
+    steps = llama.logits(llama.ids("a, b") + answer)[3:-1].log_softmax(1)
+    assert results.samples.target[0] == pytest.approx(steps[range(len(answer)), answer].sum().item(), abs=1e-4)
+
+
+def test_a_long_sweep_leaves_out_the_rows_that_reach_no_result(llama, monkeypatch):
+    found, find = [], variants.idle_rows
+    monkeypatch.setattr(replay, "_WORTH_COMPARING", 1)
+    monkeypatch.setattr(variants, "idle_rows", lambda *given: found.append(find(*given)) or found[-1])
+    sweep = {"edit.layer": ["model.layers.0", "model.layers.1.self_attn"], "edit.unit": range(16)}
+    results = llama.record(target=DIFFERENCE, edit={"kind": "zero"}, sweep=sweep, batch_size=3)
+    lengths = [len(llama.ids(each["text"])) for each in ROWS]
+    rows = 3 * max(lengths)
+    assert {int(flags.sum()) for flags in found[0].values()} == {0, rows - sum(lengths), rows - 3}
+    for number, run in enumerate(results.runs):
+        hook = {("model.layers.0", "model.layers.1.self_attn.o_proj")[number // 16]: replaced((..., number % 16), 0)}
+        assert_close(run.samples.target[:], [llama.difference(each, after=hook) for each in ROWS])
+        assert "recomputed" not in run.rows[0].cause

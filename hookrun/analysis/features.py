@@ -134,7 +134,7 @@ def layer_features(
         others = some((name for _, _, tensors in stored for name in tensors if not name.startswith("stats/")), 8)
         fix = f"Choose one with --tensor: {others}." if others else "Record some with hook=forward."
         raise BadInput(f"No layer of the file has the tensor {kind}. {fix}")
-    _give_notices(list(found.values()), [name for _, name, _ in stored], kind)
+    _give_notices(list(found.values()), [name for _, name, tensors in stored if [*tensors] != ["edit"]], kind)
     return _named_apart(list(found.values()), runs)
 
 

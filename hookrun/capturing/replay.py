@@ -160,13 +160,16 @@ class _KeepProducts(OperationTap):
 
 
 class ChangedRows(OperationTap):
-    """Multiplies only the rows that differ from the unedited pass's, bit for bit: none that precede a causal edit."""
+    """Multiplies only the rows that differ from the unedited pass's, bit for bit: none that precede a causal edit.
+
+    `idle` flags, by weight, the rows that nothing reads, which are not multiplied either.
+    """
 
     rank = -1
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, idle: Mapping[int, Tensor]) -> None:
         super().__init__()
-        self._products = memory.products
+        self._products, self._idle = memory.products, idle
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = product(name, args, kwargs)
@@ -176,13 +179,29 @@ class ChangedRows(OperationTap):
         if given.requires_grad or given.dtype != before.dtype or given.numel() % before.numel():
             return function(*args, **kwargs)
         copies = given.reshape(-1, *before.shape)
-        changed = (copies != before).any(2).flatten().nonzero()[:, 0]
+        differs, idle = (copies != before).any(2), self._idle.get(id(call["weight"]))
+        changed = (differs if idle is None else differs & ~idle).flatten().nonzero()[:, 0]
         if len(changed) > 0.9 * len(copies) * len(before):
             return function(*args, **kwargs)
         result = output.repeat(len(copies), 1)
         if len(changed):
             result[changed] = function(*(call | {"input": copies.flatten(0, 1)[changed]}).values())
         return result.view(*given.shape[:-1], -1)
+
+
+class Offsets(OperationTap):
+    """Adds a tensor of (row, feature) to the results of some linear layers, which are given by weight."""
+
+    rank = -1
+
+    def __init__(self, offsets: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._offsets = offsets
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, call = function(*args, **kwargs), product(name, args, kwargs)
+        offset = self._offsets.get(id(call["weight"])) if call else None
+        return result if offset is None else result + offset.view_as(result)
 
 
 class LastPosition(Tap):

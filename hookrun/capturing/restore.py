@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import random
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ _CONTAINERS = (OrderedDict, dict, list, set, deque)
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 _ATOMS = (bool, int, float, str, type(None))
 _DEPTH, _MOST_MEMBERS = 3, 1000  # how far into an attribute, and into how large a container, state is looked for
+_SPOT_CHECKED_BYTES = 1 << 20
 _BACKUP_BYTES = 512 << 20  # of parameters, the smallest first; the rest are only spot-checked
 
 
@@ -226,9 +228,10 @@ class _Backup:
         self._values = self._watched.to("cpu", copy=True)
         self._checksums = None if self._watched.is_cpu else _checksums(self._watched).clone()
 
-    def differs(self) -> bool:
+    def differs(self, thorough: bool) -> bool:
         if self._checksums is None:
-            return not _is_same(self._watched, self._values)
+            some = () if thorough or self._watched.nbytes < _SPOT_CHECKED_BYTES else slice(None, None, 61)
+            return not _is_same(self._watched[some], self._values[some])
         return not torch.equal(_checksums(self._watched), self._checksums)
 
     def put_back(self) -> None:
@@ -250,7 +253,7 @@ def _checksums(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def undoing_writes(model: nn.Module) -> Iterator[Callable[[], bool]]:
+def undoing_writes(model: nn.Module) -> Iterator[Callable[..., bool]]:
     """Takes back what `forward` writes into parameters, as a codebook's running mean or a first-batch scale does.
 
     That happens at the end, and whenever the function yielded is called. It stands apart from `preserved`, so that
@@ -263,8 +266,13 @@ def undoing_writes(model: nn.Module) -> Iterator[Callable[[], bool]]:
         watched = data if room >= 0 else data[tuple(slice(None, None, size // 64 + 1) for size in data.shape)]
         kept.append(_Backup(name, watched, room >= 0))
 
-    def undo() -> bool:
-        changed = [backup for backup in kept if backup.differs()]
+    clean_looks = 0
+
+    def undo(thorough: bool = True) -> bool:
+        """Unless `thorough`, large weights are spot-checked, once two whole looks have shown no write to any."""
+        nonlocal clean_looks
+        changed = [backup for backup in kept if backup.differs(thorough or clean_looks < 2)]
+        clean_looks = -sys.maxsize if changed else clean_looks + 1
         for backup in changed:
             backup.put_back()
         return bool(changed)

@@ -124,6 +124,7 @@ CAUSES = {
     "lossy_picture": Cause(),
     # What is to be said of an edit.
     "edit_unchanged": Cause(fails_strict=True, detect=_edit_unchanged),
+    "edit_incomplete": Cause(fails_strict=True),
     "edit_unreached": Cause(fails_strict=True),
     "estimated": Cause(),
     "unknown": Cause(),

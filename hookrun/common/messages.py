@@ -14,7 +14,7 @@ _GAP = 2
 
 def did_you_mean(typed: str, known: Iterable[str], count: int = 3) -> str:
     """A sentence, with a leading space, that offers the nearest spellings. Empty if none is near."""
-    nearest = difflib.get_close_matches(typed, list(known), count)
+    nearest = difflib.get_close_matches(typed, list(dict.fromkeys(known)), count)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
 
 

@@ -12,6 +12,12 @@ from hookrun.common.schema import WEIGHT_GRADIENT
 _UNKNOWN = Finding(
     "unknown", "Nothing was recorded, and no known cause fits.", "Report this as a bug, with the model.", skips=True
 )
+_STEERED_AWAY = Finding(
+    "never_called",
+    "The unedited model calls it, but under the edit no sample does.",
+    "Record another layer.",
+    skips=True,
+)
 
 
 class ReportRow(NamedTuple):
@@ -94,12 +100,15 @@ def report_rows(
     called = {key.layer for key in tallies} | {
         key.layer for key, found in findings.items() if not any(map(_says_not_called, found))
     }
+    absent = _STEERED_AWAY if any(key.kind == "edit" for key in tallies) else _UNKNOWN
     rows = []
     for name, layer in [*layers.items(), ("", "")]:
         for key in by_layer.get(layer, ()):
             tally = tallies.get(key, Tally())
             status = "skipped" if not tally.fired else "fired" if tally.fired == samples else "partial"
-            found = _explain(key, [*findings.get(key, ()), *caveats], tally, status, calls[layer], samples)
+            known = [*findings.get(key, ()), *caveats]
+            known += [absent] if status == "skipped" and not any(finding.skips for finding in known) else []
+            found = _explain(key, known, tally, status, calls[layer], samples)
             rows.append(
                 ReportRow(
                     run,
@@ -124,7 +133,7 @@ def _says_not_called(finding: Finding) -> bool:
 def _explain(key: Key, known: list[Finding], tally: Tally, status: str, calls: int, samples: int) -> dict[str, Finding]:
     """The findings that hold for a row, by cause, those that explain an absence first."""
     if status == "skipped":
-        return {finding.cause: finding for finding in [f for f in known if f.skips] or [_UNKNOWN]}
+        return {finding.cause: finding for finding in known if finding.skips}
     found = []
     if status == "partial":
         share = f"It exists for {tally.fired} of {samples} samples; the other rows are NaN."

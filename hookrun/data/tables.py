@@ -73,7 +73,7 @@ def _read_delimited(path: Path, lines: list[str], inputs: Collection[str], other
                 f"{path}, line {line} has {len(row)} cells, and the header has {len(header)}. "
                 f'Put a value that holds {delimiter!r} in "double quotes".'
             )
-        # Only quotes keep a leading space this far. In another column it may be meant, as in the token " Paris".
+        # A leading space here is no padding. In another column it may be meant, as in the token " Paris".
         kept = (
             " " + cell if raw.startswith(" ") and cell and at not in used else cell
             for at, (raw, cell) in enumerate(zip(cells, row, strict=True))
@@ -112,14 +112,16 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    is_tight = start > 0 and f"{delimiter} " not in lines[start - 1]  # as programs write the header
     while start < len(lines):
         # Spaces after a closing quote are padding, which the strict reader would refuse.
         rest = (_without_padding(lines[index], delimiter) + "\n" for index in range(start, len(lines)))
         reader, offset = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True), start
         try:
             for row in reader:
-                yield start + 1, row
-                start = offset + reader.line_num
+                end = offset + reader.line_num
+                yield start + 1, _as_written(row, lines[start:end], delimiter) if is_tight else row
+                start = end
         except csv.Error as error:
             if delimiter != "\t":
                 raise BadInput(
@@ -128,6 +130,14 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[
                 ) from error
             yield start + 1, [cell.strip() for cell in lines[start].split("\t")]  # many TSV files never quote
             start += 1
+
+
+def _as_written(row: list[str], lines: list[str], delimiter: str) -> list[str]:
+    """With the spaces that its cells begin with, unless those stand before a quote."""
+    if all(f"{delimiter} " not in line for line in lines):
+        return row
+    spaced = next(csv.reader((line + "\n" for line in lines), delimiter=delimiter))
+    return spaced if [cell.strip() for cell in spaced] == [cell.strip() for cell in row] else row
 
 
 def _without_padding(line: str, delimiter: str) -> str:

@@ -44,7 +44,7 @@ class DryRuns:
     rounding: float = 1e-4  # the relative difference that arithmetic in another order can make
     inputs: Sequence[Input] = ()
     strips: bool = True  # a sample alone is run without its padding
-    undo_writes: Callable[[], bool] = bool  # puts the parameters back, and says whether any had changed
+    undo_writes: Callable[..., bool] = bool  # puts the parameters back, and says whether any had changed
 
     @contextmanager
     def keeping_parameters(self) -> Iterator[None]:
@@ -79,7 +79,7 @@ class DryRuns:
             except Exception as error:
                 raise ModelRaised from error
             finally:
-                self.undo_writes()
+                self.undo_writes(False)
 
     def run(self, samples: Sequence[Sample], repairs: Repairs, *taps: Tap, graph: bool = False) -> ForwardResult:
         """One pass in a session of its own."""

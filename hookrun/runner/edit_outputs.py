@@ -57,6 +57,8 @@ class EditSizes(Output):
             raise BadInput(
                 "edit.estimate needs a target, and the output holds no logits. Set target=sum, or a function."
             )
+        if self.edit.frozen and facts.readout.is_continued:
+            raise _several_tokens("edit.freeze")
         for change in self.edit.changes:
             for name, layer in change.layers:
                 _check_change(change, name, layer, setup, diagnosis)
@@ -85,6 +87,10 @@ class EditSizes(Output):
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:
         keys = (Key(layer, 0, "edit") for layer in self.edit.layers.values())
         return {key: Computed(SampleTensor.plain(torch.zeros(len(result.batch)))) for key in keys}, {}
+
+
+def _several_tokens(key: str) -> BadInput:
+    return BadInput(f"{key} covers the prompt alone, and an answer has several tokens. Use answers of one token.")
 
 
 def _check_change(change: Change, name: str, layer: str, setup: Setup, diagnosis: Diagnosis) -> None:
@@ -186,6 +192,8 @@ class Lens(Output):
         facts, into = diagnosis.targets[self.variant or 0], self.destination(setup.layers)
         if not facts.readout.exists:
             raise BadInput("lens needs a target, and the output holds no logits. Set target=sum, or name a function.")
+        if facts.readout.is_continued:
+            raise _several_tokens("lens")
         sources, places = _outputs(self.layer, diagnosis), _outputs(into, diagnosis)
         if not sources:
             return {
@@ -224,7 +232,7 @@ def _outputs(layer: str, diagnosis: Diagnosis) -> list[Key]:
 
 
 def _last_sibling(model: Layers, layer: str) -> str:
-    """`blocks.11` for `blocks.3`, and `blocks.11.mlp` for `blocks.3.mlp`: the last of its kind among its peers."""
+    """`blocks.11` for `blocks.3`, and `blocks.11.mlp` for `blocks.3.mlp`: the last of its peers."""
     parts = layer.split(".")
     numbered = [at for at, part in enumerate(parts) if part[-1:].isdecimal()]
     at = next((at for at in reversed(numbered) if parts[at].isdecimal()), len(parts) - 1)
@@ -235,7 +243,9 @@ def _last_sibling(model: Layers, layer: str) -> str:
         and other[at + 1 :] == parts[at + 1 :]
         and len(other) == len(parts)
     )
-    found = [name for name in peers if type(model[name]) is type(model[layer])]
+    found = [name for name in peers if parts[at].isdecimal() or type(model[name]) is type(model[layer])]
+    if len(found) < 2:
+        raise BadInput(f"lens=true reads {layer} as the last of its siblings, and it has none. Name one: lens=LAYER.")
     return model.name_of(model[found[-1]]) or layer
 
 

@@ -13,7 +13,7 @@ from hookrun.capturing.replacing import Replace
 from hookrun.capturing.replay import Memory, Replay, TileAxes
 from hookrun.capturing.taps import Wanted
 from hookrun.common.messages import some
-from hookrun.common.records import Key
+from hookrun.common.records import GRADIENT_KINDS, Key
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import BadInput
 from hookrun.runner.batch_result import BatchResult
@@ -53,9 +53,13 @@ def plan_aliases(engine: Engine, plan: EditPlan, plain: Sequence[BatchResult]) -
         strategy = replace(engine.strategy, repairs=replace(repairs, copy_saved=True))
         copying = Replace(dict.fromkeys(keys, lambda own: own.data.clone()), repairs_with(repairs, aliased))
         [ours, *_] = engine.run(engine.first_samples, strategy, taps=[copying])
-        tensors = ((rows.tensor, ours.tensors.get(key, rows).tensor) for key, rows in plain[0].tensors.items())
+        tensors = (
+            (rows.tensor, ours.tensors.get(key, rows).tensor)
+            for key, rows in plain[0].tensors.items()
+            if key.kind not in GRADIENT_KINDS
+        )
         limit = 0.1 if strategy.half else 10 * engine.placement.rounding
-        return any(difference(*pair) > limit for pair in (*_outcomes(ours, plain[0]), *tensors))
+        return any(difference(*pair) > limit for pair in (*outcomes(ours, plain[0]), *tensors))
 
     if not sites or not disturbs(sites):
         return plan
@@ -94,7 +98,7 @@ def plan_replay(engine: Engine, plan: EditPlan) -> EditPlan:
         for last in {order[len(order) // 2], order[-1]}:
             replay = Replay(once, axes, 1 + tiles, [last], [last], [last])
             [again, *_] = engine.run([*samples] * (1 + tiles), strategy, tiled.predicted, [replay], wanted={})
-            if any(difference(*pair) > engine.placement.rounding for pair in _outcomes(again, tiled)):
+            if any(difference(*pair) > engine.placement.rounding for pair in outcomes(again, tiled)):
                 return plan
         return replace(plan, replayed=axes)
     return plan
@@ -105,7 +109,7 @@ def may_tile(engine: Engine) -> bool:
     return engine.strategy.batch_limit > 1 and not (batching.coupled or batching.random or batching.may_reorder)
 
 
-def _outcomes(ours: BatchResult, theirs: BatchResult) -> Iterator[tuple[Tensor, Tensor]]:
+def outcomes(ours: BatchResult, theirs: BatchResult) -> Iterator[tuple[Tensor, Tensor]]:
     for one, other in ((ours.scores, theirs.scores), (ours.target, theirs.target)):
         if one is not None and other is not None:
             yield one, other

@@ -37,6 +37,8 @@ class Editor:
         self._engine, self._base, self._strategy, self._sources = engine, base, strategy, sources
         self.batch, self._diagnosis = base[0].batch, engine.diagnosis
         self.partners, self._aligned = cache(self._run_partners), cache(self._align)
+        self.gaps: dict[Edit, str] = {}  # what of an edit could not be made, as the samples took different ways
+        self._unpartnered: set[tuple[str | None, Key]] = set()
 
     def close(self) -> None:
         del self.partners, self._aligned
@@ -56,15 +58,17 @@ class Editor:
         steps: dict[Key, list[tuple[int, _Rewrite]]] = {}
         for copy, edit in enumerate(edits):
             for layer in edit.frozen:
-                for key in self._base[0].keys(layer, "activation"):
-                    steps.setdefault(key, []).append(
-                        (copy, partial(self._held, self._base[0].tensors[key].tensor, owners))
-                    )
+                for key in {*self._diagnosis.keys(layer, "activation"), *self._base[0].keys(layer, "activation")}:
+                    kept = self._base[0].tensors.get(key)
+                    hold = partial(self._held, kept.tensor, owners) if kept else partial(self._unheld, edit)
+                    steps.setdefault(key, []).append((copy, hold))
             for change in edit.changes:
                 for key in (key for _, layer in change.layers for key in change.keys(layer, self._diagnosis)):
                     if change.kind == "patch":  # the partners' pass cannot begin within this one
                         self._aligned(change.source, change.at, key)
-                    steps.setdefault(key, []).append((copy, partial(self._step, change, batch, owners, sizes[copy])))
+                    steps.setdefault(key, []).append(
+                        (copy, partial(self._step, edit, change, batch, owners, sizes[copy]))
+                    )
         for key, tensor in (extra or {}).items():
             steps.setdefault(key, []).append((0, partial(self._held, tensor, owners)))
         changes = {key: partial(self._rewritten, key, found, batch, len(edits)) for key, found in steps.items()}
@@ -101,11 +105,29 @@ class Editor:
         return change.masked_fill(change <= rounding**2 * before.square().sum(1), 0)
 
     def _step(
-        self, change: Change, batch: Batch, owners: Tensor | None, sizes: Sizes, key: Key, rows: SampleTensor
+        self,
+        edit: Edit,
+        change: Change,
+        batch: Batch,
+        owners: Tensor | None,
+        sizes: Sizes,
+        key: Key,
+        rows: SampleTensor,
     ) -> Tensor:
         after, row = self.changed(change, key, rows, batch, owners), key._replace(name="edit")
         sizes[row] = sizes.get(row, 0) + self.size(rows.tensor, after)
+        self.note_gap(edit, change, key)
         return after
+
+    def note_gap(self, edit: Edit, change: Change, key: Key) -> None:
+        if (change.source, key) in self._unpartnered:
+            self.gaps[edit] = f"{key.layer} ran for only one of a sample and its partner, and was not patched there"
+        elif change.kind == "mean" and (dataset_means, key) not in self._engine.setup.derived:
+            self.gaps[edit] = f"{key.layer} ran only under the edit, and has no mean"
+
+    def _unheld(self, edit: Edit, key: Key, rows: SampleTensor) -> Tensor:
+        self.gaps[edit] = f"{key.layer} ran only under the edit, so there was no unedited output to hold it at"
+        return rows.tensor
 
     def _held(self, kept: Tensor, owners: Tensor | None, _: Key, rows: SampleTensor) -> Tensor:
         kept, real = (kept if owners is None else kept[owners]).to(rows.tensor.dtype), rows.real()
@@ -157,6 +179,7 @@ class Editor:
         """The unedited tensor, with the partners' values at the chosen positions. None if one of them lacks it."""
         own, partners = self._base[0].tensors.get(key), self.partners(source)
         if own is None or any(key not in results[0].tensors for _, results, _ in partners):
+            self._unpartnered.add((source, key))
             return None
         aligned = own.tensor.clone()
         for row, (partner, results, place) in enumerate(partners):

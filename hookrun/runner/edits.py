@@ -21,6 +21,7 @@ from hookrun.tensors import positions, trees
 from hookrun.tensors.axes import POSITIONS, Layout, SampleTensor
 from hookrun.tensors.batch import Sample
 from hookrun.tensors.files import load_tensor_file
+from hookrun.tensors.reductions import naming_hint
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,11 @@ class Change:
             if max(self.head) >= heads:
                 return f"it has the heads 0 to {heads - 1}, and no edit.head={max(self.head)}"
         if (self.unit is not None or self.kind == "add") and unit is None:
-            return "hookrun cannot tell which of its axes holds the units. Name them, as in axes=[token,feature]"
+            return f"hookrun cannot tell which of its axes holds the units. {naming_hint(axes)}"
         if self.unit is not None and unit is not None and max(self.unit) >= (units := layout.row_shape[unit - 1]):
             return f"it has the units 0 to {units - 1}, and no edit.unit={max(self.unit)}"
         if self.kind == "mean" and not axes.positions_known:
-            return "hookrun cannot tell which of its axes are positions. Name them, as in axes=[token,feature]"
+            return f"hookrun cannot tell which of its axes are positions. {naming_hint(axes)}"
         reason = positions.objection(self.at, axes)
         return reason and f"edit.at={self.at} counts tokens, and {reason}"
 

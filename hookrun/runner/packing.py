@@ -14,6 +14,7 @@ from hookrun.runner.device import Placement
 from hookrun.runner.outputs import Computed, mask_names
 from hookrun.tensors.axes import SampleTensor
 from hookrun.tensors.batch import DECODER, MAIN, Batch
+from hookrun.tensors.positions import sequence_axis
 from hookrun.tensors.reductions import REDUCED_KINDS
 from hookrun.tensors.words import token_axis
 
@@ -91,7 +92,8 @@ def _as_stored(column: Computed, batch: Batch) -> Computed:
 
 def _is_over_chosen(key: Key, rows: SampleTensor) -> bool:
     """The token index lists only what `positions=` chose. A map, or an attention's keys, has the other tokens too."""
-    return key.kind in REDUCED_KINDS and (token_axis(rows.axes) is not None or "word" in rows.axes.names)
+    is_chosen = (axis := token_axis(rows.axes)) is not None and sequence_axis(rows.axes) == axis + 1
+    return key.kind in REDUCED_KINDS and (is_chosen or "word" in rows.axes.names)
 
 
 def _packing(key: Key, rows: SampleTensor, batch: Batch) -> tuple[str, int, Tensor] | None:

@@ -53,7 +53,8 @@ class Partners:
             pair = (sample := samples.load(index)), self.load(sample)
             lengths = [int(each.mask.sum()) for each in pair if each.mask is not None]
             for choice in choices if len(lengths) == 2 else ():
-                counts = [len(positions.chosen(choice, *each, "edit.at")) for each in zip(pair, lengths, strict=True)]
+                keys = ("edit.at", f"In the partner from edit.source={self._source}, edit.at")
+                counts = [len(positions.chosen(choice, *each)) for each in zip(pair, lengths, keys, strict=True)]
                 if counts[0] != counts[1]:
                     raise misaligned(samples.where(index), choice, *counts)
 

@@ -49,6 +49,14 @@ class Targets:
             return Unit(layers.pop(), unit[1])
         if terms := parse_terms(text):
             formula = Formula(text, tuple(self._term(term, f"target={text}") for term in terms))
+            if (
+                getattr(self._tokenizer, "mask_token_id", None) in (setup.examples[0].token_ids or ())
+                and self._is_language_model
+            ):
+                raise BadInput(
+                    f"target={text} is read at the last token, and not at the mask token that the text holds. "
+                    "Name a function that reads the logits there: target=file.py:fn."
+                )
             if formula.is_continued:
                 self._require_causal(f"target={text} has an answer of several tokens, which are read one after another")
             return formula

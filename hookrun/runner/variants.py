@@ -23,11 +23,13 @@ from hookrun.runner.edit_plan import EditPlan, may_tile, repairs_with
 from hookrun.runner.editing import Editor, Sizes
 from hookrun.runner.edits import Edit
 from hookrun.runner.engine import Engine
+from hookrun.runner.idle_rows import idle_rows
 from hookrun.runner.strategy import Strategy
 from hookrun.tensors.batch import Sample
 
-_BATCH_BYTES = {"cpu": 2 << 20}  # of the largest replayed tensor, for all the edits that share a forward pass
+_BATCH_BYTES = {"cpu": 8 << 20}  # of the largest replayed tensor, for all the edits that share a forward pass
 _DEVICE_BATCH_BYTES, _MOST_COPIES = 48 << 20, 32
+_WORTH_TRACING = 32  # edits, which repay the passes that find the idle rows
 
 
 class Variants:
@@ -41,7 +43,11 @@ class Variants:
         if self._has_graph:  # an edit of a layer that works in place writes to what autograd has saved
             self._strategy = replace(strategy, repairs=replace(strategy.repairs, copy_saved=True))
         self.editor = Editor(engine, base, self._strategy, plan.sources)
+        self._idle: dict[int, Tensor] = {}
+        if self._memory and self._memory.products and not plan.wanted and len(plan.edits) >= _WORTH_TRACING:
+            self._idle = idle_rows(engine, base, self._memory, strategy)
         self._alone, self._reaches = cache(self._variants_alone), cache(self._try_reach)
+        self._gradients = cache(self._own_gradients)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -54,7 +60,7 @@ class Variants:
             for result in self._base:
                 result.variants = None
             self.editor.close()
-            del self._alone, self._reaches
+            del self._alone, self._reaches, self._gradients
 
     def results(self, audit: Audit) -> Iterator[tuple[Edit, list[BatchResult]]]:
         checked = audit.edits_to_check(self._plan.edits, self.editor.batch)
@@ -70,6 +76,7 @@ class Variants:
                         audit.check_edit(results, position, reference, self._strategy)
                     if not edit.estimate:
                         self._note_unreached(edit, results)
+                    self._note_gap(edit, results)
                     yield edit, results
                 edits = edits[len(outcomes) :]
 
@@ -137,12 +144,15 @@ class Variants:
         changing |= {*wanted} if has_graph else set()
         live = {*changing, *wanted, *self._strategy.repairs.exposed}
         replay = Replay(self._memory, self._plan.replayed, len(edits), live, entered, changing)
-        return [replay] if has_graph or not self._memory.products else [replay, ChangedRows(self._memory)]
+        # A further change could read an idle row, or move it to where it counts.
+        is_single = len(changing) == 1 and all(change.kind != "custom" for edit in edits for change in edit.changes)
+        rows = ChangedRows(self._memory, self._idle if is_single else {})
+        return [replay] if has_graph or not self._memory.products else [replay, rows]
 
     def _estimate(self, edit: Edit) -> list[BatchResult]:
         """The unedited target, plus the gradient times the change."""
         results = []
-        for base in self._base:
+        for base in self._gradients():
             assert base.target is not None
             target = base.target.clone()
             result = BatchResult(base.batch, base.variant, {}, None, target, edit=edit)
@@ -154,6 +164,7 @@ class Variants:
                         self.editor.changed(change, key, rows, base.batch, None),
                         base.tensors.get(gradient_key(key)),
                     )
+                    self.editor.note_gap(edit, change, key)
                     result.edited[row] = self.editor.size(rows.tensor, after).sqrt()
                     if gradient is None or not (gradient.tensor * change.part(rows, base.batch.samples)).any():
                         result.findings[row] = [
@@ -163,6 +174,23 @@ class Variants:
                         target += ((after - rows.tensor) * gradient.tensor).reshape(len(after), -1).sum(1)
             results.append(result)
         return results
+
+    def _note_gap(self, edit: Edit, results: Sequence[BatchResult]) -> None:
+        if gap := self.editor.gaps.pop(edit, None):
+            detail = f"In the batch of {self.editor.batch.samples[0].id!r}, {gap}."
+            finding = Finding("edit_incomplete", detail, "Choose layers that every sample passes through.")
+            for result in results:
+                result.findings |= {key: [*result.findings.get(key, ()), finding] for key in result.edited}
+
+    def _own_gradients(self) -> Sequence[BatchResult]:
+        """An edit of one output leaves the layer's others alone, even those made from it, and so must its estimate."""
+        repairs = self._strategy.repairs
+        if not any(
+            layer in repairs.several and kind == "activation" for e in self._plan.edits for layer, kind in e.sites()
+        ):
+            return self._base
+        strategy = replace(self._strategy, repairs=replace(repairs, several=frozenset()))
+        return self._engine.run_batch(self._engine.rebuilt(self.editor.batch), strategy, self._base[0].predicted)
 
     def _note_unreached(self, edit: Edit, results: Sequence[BatchResult]) -> None:
         """Where the target stands still, a large change to the same part shows whether it ever could move."""

@@ -23,17 +23,18 @@ def takes_whole_tensors(how: str) -> bool:
     return how == "norm" or how.startswith("project:") or names_function(how)
 
 
+def naming_hint(axes: Axes) -> str:
+    guess = {2: "token,feature", 3: "channel,height,width"}.get(len(axes.names), "channel,depth,height,width")
+    return f"Name the {len(axes.names)} that follow the sample's, as in axes=[{guess}]"
+
+
 def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | None:
     """Why a tensor cannot be reduced in this way, and what to do instead."""
     axes, shape = layout.axes, layout.row_shape
     if how == "none" or takes_whole_tensors(how):
         return None
     if not axes.positions_known:
-        guess = {2: "token,feature", 3: "channel,height,width"}.get(len(axes.names), "channel,depth,height,width")
-        return (
-            "hookrun cannot tell which of its axes are positions. "
-            f"Name the {len(axes.names)} that follow the sample's, as in axes=[{guess}]"
-        )
+        return f"hookrun cannot tell which of its axes are positions. {naming_hint(axes)}"
     positions = [name for name in axes.names if name in POSITIONS]
     if not positions and sum(size > 1 for size in shape) > 1 and "fold" not in axes.names:
         return (
