@@ -15,7 +15,8 @@ from random_models import Chance, Dense, Pair
 
 import hookrun
 
-SEEDS = range(*map(int, os.environ.get("HOOKRUN_TEST_SEEDS", "0:30").split(":")))
+SEEDS = range(*map(int, os.environ.get("HOOKRUN_TEST_SEEDS", "0:28").split(":")))
+ONCE_FAILED = (39, 260, 312)  # left padding of a second text, a write to a frozen view's sibling, a padded sort
 REDUCES = {"mean": torch.mean, "max": torch.amax, "last": lambda tensor, axis: tensor.select(axis, -1)}
 
 
@@ -61,7 +62,7 @@ def true_warnings(model, keys):
     return {*["random"] * is_random, *["samples_coupled", "unsplit", "padding_counted"] * is_coupled}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *ONCE_FAILED}))
 def test_no_row_is_wrong_without_a_cause(seed, tmp_path):
     chance = random.Random(seed)
     torch.manual_seed(seed)

@@ -62,6 +62,9 @@ class _StaleReads(OperationTap):
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._twins and name not in METADATA and name not in ("untyped_storage", "is_inference"):
             self.finished((args, kwargs))
+        if name.endswith("_") and args and isinstance(args[0], Tensor):
+            # A view whose base got its graph from a probe passes for a leaf, and refuses writes, until this is read.
+            _ = args[0].grad_fn
         return function(*args, **kwargs)
 
     def finished(self, output: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 import torch
 from torch import Tensor
@@ -86,6 +87,8 @@ class BatchAxisCheck:
             found = replace(found, alone=found.alone or ambiguous)
             return found if by_chance or found.alone else self._beside_unlike(key, found, singles[0])
         if self._error_when_sorted(singles, batches) <= min(self._tolerance, error / 20):
+            return BatchAxis(layout, [_REORDERED], alone=True)
+        if trials.has_padding and self._ops.selects and self._is_permuted(key, layout, singles):
             return BatchAxis(layout, [_REORDERED], alone=True)
         if by_chance or (trials.draws and key.kind in _BY_HEAD):
             if self._partner_matters(layout, batches):
@@ -213,6 +216,20 @@ class BatchAxisCheck:
         theirs = torch.cat([singles[index].tensor.flatten() for index in order])
         theirs = torch.cat([theirs, theirs.new_zeros(max(len(ours) - len(theirs), 0))])
         return difference(ours.sort().values, theirs.sort().values)
+
+    def _is_permuted(self, key: Key, layout: Layout, singles: list[Value]) -> bool:
+        """Whether each batch holds the samples' rows in some order. Values at the padding hide that from a sort."""
+        alone = [self._row(layout, single, 1, self._masks_alone[number], 0) for number, single in enumerate(singles)]
+
+        def matches(order: tuple[int, ...], run: Together, places: tuple[int, ...]) -> bool:
+            moved = layout.split(run.values[key].tensor, len(order))[list(places)]
+            rows = Layout(0, moved.ndim, axes=layout.axes).rows(moved, len(order), run.masks)
+            return all(difference(rows.row(at), alone[number]) <= self._tolerance for at, number in enumerate(order))
+
+        return all(
+            any(matches(order, run, places) for places in permutations(range(len(order))))
+            for order, run in self._trials.batches.items()
+        )
 
     def _partner_matters(self, layout: Layout, batches: Batches) -> bool:
         """Whether a sample's row changes with its neighbour, under the same random numbers."""
