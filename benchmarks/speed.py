@@ -60,8 +60,8 @@ WORKLOADS = [
         [],
         ["tuned_backward", "captum_gradients", "hook_loop_backward"],
     ),
-    Workload("deit_tiny `blocks.2`", "deit_tiny", ["blocks.2"], ["hook=forward"], ["tuned", "hook_loop", "torchlens"]),
-    Workload("resnet18 `layer4`", "resnet18", ["layer4"], ["hook=forward"], ["tuned", "hook_loop", "torchlens"]),
+    Workload("deit_tiny `blocks.2`", "deit_tiny", ["blocks.2"], ["hook=forward"], ["tuned", "torchlens", "hook_loop"]),
+    Workload("resnet18 `layer4`", "resnet18", ["layer4"], ["hook=forward"], ["tuned", "torchlens", "hook_loop"]),
     Workload(
         "resnet18 Grad-CAM",
         "resnet18",
