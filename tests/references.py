@@ -30,7 +30,7 @@ def lively(model, size=(32, 32)):
 
 
 def resnet(size=(64, 64)):
-    return lively(seeded(lambda: timm.create_model("resnet18", num_classes=10)), size)
+    return lively(seeded(lambda: timm.create_model("resnet18", num_classes=10, channels=(16, 24, 40, 48))), size)
 
 
 def vit(size=(32, 32), **options):

@@ -90,7 +90,7 @@ def cnn():
 
 
 def test_a_sweep_of_channels(record, cnn, snapshot):
-    before, units = snapshot(cnn.fc), [0, 7, 100, 255]
+    before, units = snapshot(cnn.fc), [0, 7, 20, 39]
     results = record(cnn, X, edit={"kind": "zero", "layer": "layer3"}, sweep={"edit.unit": units}, **TARGET)
     assert results.runs[0].provenance["replayed"] and snapshot(cnn.fc) == before
     for run, unit in zip(results.runs, units, strict=True):

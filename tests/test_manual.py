@@ -151,7 +151,7 @@ def test_every_link_leads_somewhere():
             },
         ),
         (
-            "+experiment=fused_attention dataset.limit=1",
+            "+experiment=fused_attention dataset.limit=1 model.pretrained=false",
             {("blocks.11.attn.attn_drop", "gradient"): "fired fused_attention"},
         ),
         ("+experiment=hidden_hooks", {("features", "gradient"): "fired foreign_hook"}),

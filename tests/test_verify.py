@@ -13,7 +13,7 @@ from PIL import Image
 import hookrun
 from hookrun.data.examples import PHOTOGRAPHS
 
-COMMAND = ["model=resnet18", "model.pretrained=false", "preprocess.size=48", "preprocess.resize=48", "layers=[layer1]"]
+COMMAND = ["model=test_resnet", "model.pretrained=false", "preprocess.size=48", "preprocess.resize=48", "layers=layer1"]
 
 
 @pytest.fixture
