@@ -15,8 +15,8 @@ from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from hookrun.config import composer, sources
 from hookrun.config import hydra_private as private
-from hookrun.config import sources
 
 
 def parse(text):
@@ -43,6 +43,7 @@ def test_each_override_has_a_method_to_override(subclass):
 
 @pytest.mark.parametrize("name", ["initialize_sources", "get_schema_source", "_find_object_source"])
 def test_hydra_calls_each_override(compose, monkeypatch, name):
+    composer._built_in.cache_clear()
     calls, own = [], getattr(private._Repository, name)
     monkeypatch.setattr(private._Repository, name, lambda *given, **named: calls.append(name) or own(*given, **named))
     assert compose("model=lstm").model._target_
