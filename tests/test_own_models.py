@@ -105,7 +105,6 @@ def test_the_residual_stream_of_gpt2_at_the_last_token(job, hf_model, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
 
     run = job("distilgpt2", f"model.name={name}")
-    whole = job("distilgpt2", f"model.name={name}", "target=predicted")  # without a target, the pass stops early
 
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(name),
@@ -118,8 +117,8 @@ def test_the_residual_stream_of_gpt2_at_the_last_token(job, hf_model, tmp_path):
         stored[-1] = model.transformer.ln_f(stored[-1]).detach()  # the last hidden state comes normalised
         for found, state in zip(stored, alone.hidden_states[1:], strict=True):
             assert_close(found.numpy(), state[0, -1])
-        assert whole["samples/prediction"][index] == alone.logits[0, -1].argmax()
-        assert whole["samples/predicted_token"].asstr()[index] == tokenizer.decode([alone.logits[0, -1].argmax()])
+        assert run["samples/prediction"][index] == alone.logits[0, -1].argmax()
+        assert run["samples/predicted_token"].asstr()[index] == tokenizer.decode([alone.logits[0, -1].argmax()])
 
 
 def test_the_attention_of_bert_on_sentences_of_unequal_length(job, hf_model, tmp_path):

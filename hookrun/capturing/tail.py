@@ -24,6 +24,7 @@ class FindTail(OperationTap):
         self._early: set[int] = set()
         self._seen: set[int] = set()
         self.weights: frozenset[str] = frozenset()
+        self.mixes_later = False
 
     @contextmanager
     def attached(self, calls: Calls) -> Iterator[None]:
@@ -39,8 +40,9 @@ class FindTail(OperationTap):
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if call := product(name, args, kwargs):
             self._seen.add(id(call["weight"]))
-        elif not self._has_ended and any(word in name for word in _MIXING):
-            self._early |= self._seen
+        elif any(word in name for word in _MIXING):
+            self.mixes_later |= self._has_ended
+            self._early |= set() if self._has_ended else self._seen
         return function(*args, **kwargs)
 
 

@@ -157,7 +157,7 @@ class Engine:
         trace = [PathTrace()] if diagnosis.batching.data_dependent and is_own and not keeps_fast_path else []
         after = strategy.stop_after if strategy.shortcuts else None
         stop = [self._whole_passes.tap(after, batch, next(iter(trace), None))] if after else []
-        tail = [LastRows(strategy.tail, batch.masks[MAIN])] if after and strategy.tail else []
+        tail = [LastRows(strategy.tail, batch.masks[MAIN])] if strategy.shortcuts and strategy.tail else []
         has_graph = diagnosis.needs_graph and any(kind in GRADIENT_KINDS for kinds in wanted.values() for kind in kinds)
         self._reset()
         with self.running(batch, has_graph, strategy.seed_offset):
@@ -166,6 +166,8 @@ class Engine:
             drew = not self._is_replica and before != generator_states(device)
             if recorder.aliased:
                 raise _Aliased(recorder.aliased)
+            if tail and not stop and returned != diagnosis.returned:
+                raise Diverged
             if output is not None and strategy.stop_after:
                 if stop and returned == diagnosis.returned:
                     self._whole_passes.note(batch, stop[0])

@@ -241,6 +241,16 @@ def _sharing_weights(layers: Layers) -> Layers:
     return Layers(copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}))
 
 
+def only_head_follows(engine: Engine) -> bool:
+    """Whether a language model's pass would stop after its last block, where its predictions cost next to nothing."""
+    end, readout = engine.strategy.stop_after, engine.diagnosis.targets[0].readout
+    layout = readout.layouts.get(readout.logits or "")
+    if end is None or layout is None or "token" not in layout.axes.names:
+        return False
+    engine.run(engine.first_samples, replace(engine.strategy, shortcuts=False), taps=[finder := FindTail(end)])
+    return not finder.mixes_later
+
+
 def choose_head(engine: Engine, plain: Sequence[BatchResult]) -> str | None:
     """A language model's head, if it is read at one position, and gives the same there when it gets no other."""
     diagnosis, model, head = engine.diagnosis, engine.layers, engine.diagnosis.model.last_leaf
@@ -264,7 +274,7 @@ def choose_head(engine: Engine, plain: Sequence[BatchResult]) -> str | None:
 
 def choose_tail(engine: Engine) -> frozenset[str]:
     """For a pass that stores only each text's last position: the weights that are needed at no other."""
-    diagnosis, setup, end = engine.diagnosis, engine.setup, engine.strategy.stop_after
+    diagnosis, setup, end = engine.diagnosis, engine.setup, engine.diagnosis.stop_after
     over_tokens = all(token_axis(facts.layout.axes) is not None for facts in diagnosis.tensors.values())
     if end is None or not over_tokens or not may_rewrite(setup, diagnosis) or engine.strategy.batch_limit < 2:
         return frozenset()

@@ -142,9 +142,11 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
         may_stop = not diagnosis.needs_graph and not demands.whole_pass and not stores_target
         strategy = replace(Strategy.plain(diagnosis), stop_after=diagnosis.stop_after if may_stop else None)
         with Engine(setup, wanted, diagnosis, strategy) as engine:
+            if fast.only_head_follows(engine):
+                engine.strategy = strategy = replace(strategy, stop_after=None)
             example = engine.first_example()
             rewrites, head = fast.choose_rewrites(engine, example), fast.choose_head(engine, example)
-            tail = fast.choose_tail(engine) if _stores_last_only(outputs, setup) else frozenset()
+            tail = fast.choose_tail(engine) if may_stop and _stores_last_only(outputs, setup) else frozenset()
             edits = plan_replay(engine, plan_aliases(engine, edits, example))
             shared |= _describe_speed(engine, example, rewrites)
             columns, rehearsed = _rehearse(outputs, example, engine)

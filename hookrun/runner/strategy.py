@@ -28,7 +28,7 @@ class Strategy:
 
     @property
     def has_shortcuts(self) -> bool:
-        return self.shortcuts and bool(self.rewrites or self.stop_after or self.head)
+        return self.shortcuts and bool(self.rewrites or self.stop_after or self.head or self.tail)
 
     def with_caution(self, level: int, diagnosis: Diagnosis) -> "Strategy":
         is_alone = level >= ALONE and diagnosis.batching.accepts_batch_of_one
