@@ -166,7 +166,7 @@ class Engine:
             drew = not self._is_replica and before != generator_states(device)
             if recorder.aliased:
                 raise _Aliased(recorder.aliased)
-            if tail and not stop and returned != diagnosis.returned:
+            if tail and not stop and {call for call in returned if call[0] in wanted} - {*diagnosis.returned}:
                 raise Diverged
             if output is not None and strategy.stop_after:
                 if stop and returned == diagnosis.returned:
