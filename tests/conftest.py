@@ -53,8 +53,8 @@ def _is_local(host: object) -> bool:
 
 
 @pytest.fixture(autouse=True)
-def _no_network(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
-    """Outside `download` tests, the machine looks offline: to this process, and to the Hub client of a child."""
+def _no_network(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch, tmp_path_factory) -> None:
+    """Outside `download` tests, this process and its children find no network, and no weights downloaded before."""
     if request.node.get_closest_marker("download"):
         return
     look_up = socket.getaddrinfo
@@ -65,10 +65,14 @@ def _no_network(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch)
         return look_up(host, *arguments, **keywords)
 
     # Imported first, so that this process's client does not stay offline for the download tests.
-    import huggingface_hub.constants  # noqa: F401
+    import huggingface_hub.constants
 
     monkeypatch.setattr(socket, "getaddrinfo", local_only)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    empty_cache = str(tmp_path_factory.getbasetemp() / "no_downloads")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", empty_cache)
+    monkeypatch.setenv("HF_HUB_CACHE", empty_cache)
+    monkeypatch.setenv("TORCH_HOME", empty_cache)
     for name in [name for name in os.environ if name.lower() in ("http_proxy", "https_proxy", "all_proxy")]:
         monkeypatch.delenv(name)
 

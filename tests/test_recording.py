@@ -27,8 +27,7 @@ def test_the_command_in_the_readme(hookrun_cli, tmp_path):
     assert "RANDOM WEIGHTS" in outcome.err
     model = seeded(lambda: timm.create_model("deit_tiny_patch16_224.fb_in1k"))
     with hookrun.open(path) as results:
-        if results.provenance["weights"] != "random":
-            pytest.skip("deit_tiny's weights are in the local cache")
+        assert results.provenance["weights"] == "random"
         activation, gradient = plain_hook(model, "blocks.11.attn", photographs(model))
         assert_close(results["blocks.11.attn"].activation, activation)
         assert_close(results["blocks.11.attn"].gradient, gradient)
