@@ -3,6 +3,7 @@
 import json
 import re
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -45,6 +46,29 @@ def test_packed_tokens_are_those_of_each_text_alone(hookrun_cli, text_models, tm
             assert index["position"][own].tolist() == list(range(own.sum()))
             assert list(zip(index["start"][own], index["end"][own], strict=True)) == encoded[0].offsets
     assert [hookrun_cli(*command).status for command in (("verify", "r.h5"), ("report", "r.h5"))] == [0, 0]
+
+
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+def test_shards_give_the_packed_file_of_one_process(hookrun_cli, text_models, tmp_path, compression):
+    def datasets(path):
+        found = {}
+        with h5py.File(path) as file:
+            file.visititems(lambda name, item: found.update({name: item[()]} if hasattr(item, "dtype") else {}))
+        return {name: values for name, values in found.items() if not name.endswith(("/config", "/provenance"))}
+
+    data = write_rows(tmp_path / "t.jsonl", text=[*TEXTS, "", *TEXTS[::-1]], number=range(9))
+    keys = ["model=hf", f"model.name={text_models['gpt2']}", f"dataset.path={data}", "layers=transformer.h.0"]
+    keys += ["layout=packed", "dataset.on_error=skip", "stats=[mean,top]", f"compression={compression}"]
+    keys += ["batch_size=1"]  # so that the rounding is the same too
+    assert hookrun_cli(*keys, "output=one.h5").status == 0
+    assert [hookrun_cli(*keys, "output=two.h5", "shards=2", f"shard={shard}").status for shard in (1, 0)] == [0, 0]
+    one, two = datasets("one.h5"), datasets("two.h5")
+    assert one.keys() == two.keys() >= {"runs/0/tokens/sample", "runs/0/layers/transformer.h.0/gradient"}
+    for name, values in one.items():
+        if not name.endswith("stats/mean"):
+            np.testing.assert_array_equal(two[name], values, name)
+        elif "checksums" not in name:
+            np.testing.assert_allclose(two[name], values, atol=1e-12)
 
 
 def test_the_plan_knows_the_size_and_names_the_packed_layout(record, text_models, tmp_path, caplog):
