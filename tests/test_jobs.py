@@ -353,6 +353,52 @@ def test_work_survives_an_unreadable_sample(hookrun_cli, check, remedy, broken):
     assert "already finished" in hookrun_cli(*pictures).err
 
 
+@pytest.mark.parametrize(
+    "also", ["nothing", "a cell", "a column added", "a column removed", "labels added", "a mean", "code", "only code"]
+)
+def test_what_else_changed_with_a_mended_sample_is_not_mixed_in(hookrun_cli, check, also):
+    def draw(number):
+        Image.new("RGB", (8, 8), (number * 8, 0, 0)).save(f"{number}.png")
+
+    def write_table():
+        rows = [table, *zip(*table.values(), strict=True)]
+        Path("table.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
+
+    table = {"path": [f"{n}.png" for n in range(12)], "age": [*range(11), ""], "site": [*"abcdefghijkl"]}
+    write_table()
+    for number in range(12):
+        draw(number)
+    Path("9.png").write_bytes(b"\x89PNG broken")
+    keys = shlex.split(
+        "model=custom model.factory=net.py:for_pictures dataset.path=table.csv preprocess.size=8 preprocess.resize=8 "
+        "layers=2 hook=forward batch_size=1 device=cpu"
+    ) + ["edit=mean", "edit.layer=1"] * (also == "a mean")
+    assert hookrun_cli(*keys, "output=r.h5").status == 2
+    if also == "only code":
+        keys.append("dataset.on_error=skip")
+    else:
+        draw(9)
+    if also == "a cell":
+        table["age"][1] = 50
+    elif also == "a column removed":
+        del table["site"]
+    elif also.endswith("added"):
+        table["label" if also == "labels added" else "weight"] = [0, 1] * 6
+    elif also.endswith("code"):
+        Path("net.py").write_text(MODEL.replace("AdaptiveAvgPool2d(1)", "LPPool2d(2, 8)"))
+    write_table()
+    resumed = hookrun_cli(*keys, "output=r.h5")
+    if also.endswith("code"):
+        assert (resumed.status, "is no longer what it was" in resumed.err) == (2, True)
+        return
+    assert resumed.status == hookrun_cli(*keys, "output=fresh.h5").status == 0
+    with open_results("r.h5") as results, open_results("fresh.h5") as fresh:
+        for name, array in fresh["2"].items():
+            np.testing.assert_allclose(results["2"][name][:], array[:], atol=1e-6)
+        np.testing.assert_equal(*({name: array[:] for name, array in r.samples.items()} for r in (results, fresh)))
+    assert ("computed again" in resumed.err) == (also != "nothing")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch")
 def test_a_sweep_survives_sigkill():
     benchmark = Path(__file__).parents[1] / "benchmarks" / "sweeps.py"

@@ -10,10 +10,10 @@ from hookrun.job.fingerprint import (
     behaves_alike,
     fingerprints,
     fingerprints_differ,
-    follow_mended_data,
     pass_fingerprints,
     work_differs,
 )
+from hookrun.job.mending import follow_mended_data
 from hookrun.job.recheck import committed_rows_differ
 from hookrun.runner.plan import Plan
 from hookrun.store.locks import Holder
@@ -61,7 +61,7 @@ def _refuse(work: Work, rivals: Sequence[Holder]) -> None:
 
 def claim(work: Work, plan: Plan, role: str, overwrite: bool) -> None:
     """Hold `role` on the work, with every segment in it known to be this job's."""
-    folders = [work.folder(planned.name) for planned in plan.passes]
+    folders, runs = [work.folder(planned.name) for planned in plan.passes], fingerprints(plan)
     while True:
         refuse_rivals(work, role)
         # Reading the finished samples takes long, so it is done outside the gate, and again if the job changed.
@@ -83,7 +83,6 @@ def claim(work: Work, plan: Plan, role: str, overwrite: bool) -> None:
                 _refuse(work, others)
                 work.clear()
                 saved = None
-            runs = fingerprints(plan)
             known = [{**was, **now} for was, now in zip(saved or runs, runs, strict=True)]
             if known != saved:
                 work.save_job(known)
@@ -125,7 +124,12 @@ def _reconcile(work: Work, plan: Plan, saved: list[Fingerprint], difference: str
             for index, fingerprint in pass_fingerprints(planned).items():
                 begun[index] = fingerprint
     remaining = _difference(work, plan, begun) if begun != saved else difference
-    only_data = not fingerprints_differ(begun, fingerprints(plan), ignoring=(*_FREE_TO_CHANGE, "data"))
-    if remaining and only_data and work.met_unreadable.exists() and not plan.failures:
-        return None if follow_mended_data(plan, folders) else remaining
-    return remaining
+    runs = fingerprints(plan)
+    only_data = not fingerprints_differ(begun, runs, ignoring=(*_FREE_TO_CHANGE, "data"))
+    if not (remaining and only_data and work.met_unreadable.exists()) or plan.failures:
+        return remaining
+    data_changed = fingerprints_differ(begun, runs, _FREE_TO_CHANGE) or any(map(work_differs, plan.passes, folders))
+    if not (data_changed and follow_mended_data(plan, work)):
+        return remaining
+    # The model's code may have been edited at the same time.
+    return _difference(work, plan, [was | {"data": now["data"]} for was, now in zip(begun, runs, strict=True)])

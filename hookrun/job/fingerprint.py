@@ -6,7 +6,7 @@ from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hookrun.common.messages import count, log
+from hookrun.common.messages import count
 from hookrun.common.records import NO_LABEL, Identity, PassRecord, storable
 from hookrun.common.schema import NOT_IN_FINGERPRINT, Run, as_values
 from hookrun.data import Samples
@@ -121,36 +121,6 @@ def work_differs(planned: Pass, folder: PassFolder) -> str | None:
     """Whether a sample has changed since its rows were computed."""
     finished = (pair for s in folder.segments() for pair in zip(s.indices, s.identities(), strict=True))
     return _samples_differ(planned, finished)
-
-
-def follow_mended_data(plan: Plan, folders: Sequence[PassFolder]) -> bool:
-    """Renumber the finished samples after the user mended or removed one. False if the data has none of them."""
-    places = []
-    for planned in plan.passes:
-        found = ((planned.setup.samples.identify(index), index) for index in range(planned.samples))
-        places.append({(now[0], now[2]): (index, now) for now, index in found})
-    finished = (
-        (name, digest) in place
-        for place, folder in zip(places, folders, strict=True)
-        for segment in folder.segments()
-        for name, _, digest in segment.identities()
-    )
-    if not any(finished):
-        return False
-    dropped = 0
-    for place, folder in zip(places, folders, strict=True):
-        for segment in folder.segments():
-            matches = [(was, place.get((was[0], was[2]))) for was in segment.identities()]
-            indices = {now[0]: None for was, now in matches if now is not None and is_same(was, now[1])}
-            if indices and len(indices) == len(matches):
-                segment.indices, segment.unreadable = list(indices), {}
-                segment.save()
-            else:
-                dropped += len(matches)
-                segment.delete()
-    again = f", but for {dropped:,} samples that changed or lay beside one that did" if dropped else ""
-    log.warning("The data has changed since the stop at an unreadable sample. The work so far is kept%s.", again)
-    return True
 
 
 def _samples_differ(planned: Pass, finished: Iterable[tuple[int, Identity]]) -> str | None:

@@ -47,14 +47,15 @@ def run_job(
 
 def _take_up(plan: Plan, destination: Destination, role: str) -> bool:
     """Claim the work on the output. False if the file is already finished."""
-    if not plan.passes or (plan.failures and _is_finished(destination, fingerprints(plan))):
+    runs = fingerprints(plan)
+    if not plan.passes or (plan.failures and _is_finished(destination, runs)):
         raise destination.with_way_on(_as_one_error(plan.failures, plan.runs))
-    if _is_finished(destination, fingerprints(plan), plan.passes):
+    if _is_finished(destination, runs, plan.passes):
         return False
     check_space(plan, destination.work)
     destination.make_folder()
     claim(destination.work, plan, role, destination.overwrite)
-    return not _is_finished(destination, fingerprints(plan), plan.passes)  # by another process, since the look above
+    return not _is_finished(destination, runs, plan.passes)  # by another process, since the look above
 
 
 def _compute(plan: Plan, destination: Destination, launcher: Launcher | None) -> list[Failure]:
