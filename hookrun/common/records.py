@@ -13,8 +13,12 @@ SEQUENCE_AXES = ("token", "query", "key")
 SEQUENCES = ("token", "decoder_token", "word")  # the first axis of a packed array. The group `tokens` indexes the first
 INDEX_GROUPS = tuple(f"{name}s" for name in SEQUENCES)
 MASKS = "masks"  # an attribute: the mask in `samples` of each axis after the first, where not all follow `mask`
-_VALUE_KINDS = {"gradient": "activation", "input_gradient": "input", "attention_gradient": "attention"}
-_VALUE_KINDS["heads_gradient"] = "heads"  # each head's own result, which only edits ask for
+_VALUE_KINDS = {
+    "gradient": "activation",
+    "input_gradient": "input",
+    "attention_gradient": "attention",
+    "heads_gradient": "heads",  # each head's own result, which only edits ask for
+}
 GRADIENT_KINDS = tuple(_VALUE_KINDS)
 
 Identity = tuple[str, int | None, str]  # a sample's id, label and digest
@@ -119,9 +123,7 @@ class Chunk:
     columns: dict[Key, Column]
     findings: Findings = field(default_factory=dict)  # what the dry runs did not foresee
     unreadable: dict[int, tuple[str, str]] = field(default_factory=dict)  # samples left out: id and reason
-    audited: dict[int, float] = field(
-        default_factory=dict
-    )  # how far each sample that was checked is from its reference
+    audited: dict[int, float] = field(default_factory=dict)  # each checked sample's distance from its reference
 
 
 NO_SHORTCUTS, ALONE = 1, 2

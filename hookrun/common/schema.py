@@ -5,6 +5,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Flag, auto
@@ -68,9 +69,14 @@ def key(default: Any, check: Check, help: str, traits: Trait = Trait.NONE) -> An
     return field(default_factory=lambda: copy.copy(default), metadata={"key": Declaration(check, help, traits)})
 
 
-def choice(*names: str, traits: Trait = Trait.NONE) -> Any:
-    """Declare a key that takes one of `names`, the first by default."""
-    return key(names[0], one_of(*names), ", ".join(names), traits)
+def choice(*options: str, traits: Trait = Trait.NONE) -> Any:
+    """Declare a key that takes one of `options`, the first by default."""
+    return key(options[0], one_of(*options), ", ".join(options), traits)
+
+
+def names(help: str, traits: Trait = Trait.NONE) -> Any:
+    """Declare a key that takes a list of names or patterns, which are read as typed."""
+    return key(None, list_of(checks.text, distinct=True), help, Trait.NAME_LIST | Trait.LIST | traits)
 
 
 def section(keys: type, help: str, traits: Trait = Trait.NONE) -> Any:
@@ -100,9 +106,7 @@ def _classes(value: Any) -> Any:
 
 def _sized_reduction(value: Any) -> str:
     name, _, size = str(value).strip().lower().partition(":")
-    if not (
-        size.isascii() and size.isdecimal() and 1 <= int(size[:9]) <= {"pool": 256, "project": 1 << 20}.get(name, 0)
-    ):
+    if not re.fullmatch("[0-9]{1,9}", size) or not 1 <= int(size) <= {"pool": 256, "project": 1 << 20}.get(name, 0):
         raise InvalidValue("pool:SIDE (1 to 256), project:SIZE (1 to 1048576)")
     return f"{name}:{int(size)}"
 
@@ -199,9 +203,7 @@ _NUMBERS = list_of(whole(0), distinct=True)
 @dataclass
 class ChangeConfig:
     kind: str = key("none", one_of(*EDITS), "")
-    layer: Any = key(
-        None, list_of(checks.text, distinct=True), "patterns, as layers takes them", Trait.NAME_LIST | Trait.LIST
-    )
+    layer: Any = names("patterns, as layers takes them")
     site: str = choice("output", "input")
     unit: list[int] | None = key(None, _NUMBERS, "channels or features: a number or a list")
     head: list[int] | None = key(None, _NUMBERS, "heads of the layer's attention, before the output projection")
@@ -226,9 +228,7 @@ def _further_edit(value: Any) -> dict[str, Any]:
 
 @dataclass
 class EditConfig(ChangeConfig):
-    freeze: Any = key(
-        None, list_of(checks.text, distinct=True), "layers held at their unedited outputs", Trait.NAME_LIST | Trait.LIST
-    )
+    freeze: Any = names("layers held at their unedited outputs")
     estimate: bool = key(False, flag, "false; true gives gradient times change, from one backward pass")
     also: Any = key(None, list_of(_further_edit), "a list of further edits, with kind for edit", Trait.LIST)
 
@@ -251,19 +251,12 @@ class Config:
     preprocess: PreprocessConfig = section(
         PreprocessConfig, "of pictures, sounds, volumes and videos; unset, the model's own"
     )
-    prompts: Any = key(
-        None,
-        list_of(checks.text, distinct=True),
-        "a list of texts, which become the classes of an image-and-text model",
-        Trait.NAME_LIST | Trait.LIST,
-    )
+    prompts: Any = names("a list of texts, which become the classes of an image-and-text model")
     generate: GenerateConfig = section(GenerateConfig, "a language model's response, recorded with its prompt")
-    layers: Any = key(
-        None,
-        list_of(checks.text, distinct=True),
+    layers: Any = names(
         "blocks.11.attn, blocks.-1, blocks.0-3, blocks.*.attn, **.drop, type:Conv2d, re:PATTERN, @model, "
         "a list, or glob(...) under -m",
-        Trait.NAME_LIST | Trait.LIST | Trait.PER_RUN,
+        Trait.PER_RUN,
     )
     hook: dict[str, list[str]] = key(  # each chosen hook, with the TENSORS that it stores
         {},

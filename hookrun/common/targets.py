@@ -11,7 +11,7 @@ from hookrun.common.messages import did_you_mean
 KEYWORDS = ("predicted", "label", "loss", "sum")
 _TERM = re.compile(r"""\s*([+-]?)\s*(logit|logprob)\(\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^()"']+?)\s*\)\s*""")
 _UNIT = re.compile(r"unit\(\s*(.+?)\s*:\s*(\d{1,9})\s*\)")
-_FORMS = "predicted, label, loss, sum, a class, logit(X), logprob(X), logit(X)-logit(Y), unit(LAYER:N) or file.py:fn"
+FORMS = f"{', '.join(KEYWORDS)}, a class, logit(X), logprob(X), logit(X)-logit(Y), unit(LAYER:N) or file.py:function"
 
 
 class TypedTerm(NamedTuple):
@@ -59,5 +59,5 @@ def check_target(value: Any) -> int | str:
     if is_function(value) or value.endswith(".py"):
         return checks.function(value)
     if re.match(r"\s*-?\w+\(", value) and not parse_terms(value) and not parse_unit(value):
-        raise InvalidValue(_FORMS, did_you_mean(value.partition("(")[0], ("logit", "logprob", "unit"), 1))
+        raise InvalidValue(FORMS, did_you_mean(value.partition("(")[0], ("logit", "logprob", "unit"), 1))
     return checks.text(value)

@@ -12,6 +12,8 @@ from hookrun.errors import BadInput
 MAX_BYTES = 256 * 2**20
 MAX_LINE_LENGTH = 1_000_000
 MAX_LINES = 10_000_000
+ARROW_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".ipc")  # the tables that pyarrow reads
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".xlsx", ".xls", ".ods", *ARROW_SUFFIXES)
 
 _AS_PARQUET = "Save it as Parquet, which is read a few rows at a time and has no limit, or split it."
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # the last two with a byte-order mark

@@ -29,7 +29,8 @@ def load_function(spec: str, key: str) -> Callable[..., Any]:
     for part in name.split("."):
         if not hasattr(found, part):
             public = [known for known in dir(found) if not known.startswith("_")]
-            own = [known for known in public if getattr(getattr(found, known), "__module__", "") == found.__name__]
+            home = getattr(found, "__name__", None)
+            own = [known for known in public if getattr(getattr(found, known), "__module__", "") == home]
             hint = did_you_mean(part, public) or (f" It defines {', '.join(own[:10])}." if own else "")
             raise BadInput(f"{key}: {source} has no {name!r}.{hint}")
         found = getattr(found, part)

@@ -22,6 +22,7 @@ MAX_RUNS = 10_000
 _ARGUMENT = re.compile(r"(\+\+|\+|~)?([\w$][\w$./@-]*)(?:=(.*))?", re.DOTALL)
 _CALL = re.compile(r"(choice|glob|range|interval|sort|shuffle|tag)\((.*)\)", re.DOTALL)
 _QUOTED = re.compile(r"""\s*('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s*(?=,|$)""", re.DOTALL)
+_COMMANDS = ("layers", "hooks", "show", "report", "verify", "compare", "probe", "export")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -58,7 +59,7 @@ def parse_argument(text: str) -> Argument:
     """Read one `KEY=VALUE`, `+KEY=VALUE` or `~KEY`."""
     match = _ARGUMENT.fullmatch(text)
     if not match or (match[3] is None and match[1] != "~"):
-        commands = did_you_mean(text, ("layers", "hooks", "show", "report", "verify"), 1)
+        commands = did_you_mean(text, _COMMANDS, 1)
         if text.endswith((".yaml", ".yml")):
             commands = f" To run a config, type --config-name {text}."
         raise BadInput(f"Expected KEY=VALUE, with no space in it, but got {text!r}.{commands}")
@@ -88,7 +89,7 @@ def _read_with_hydra(key: str, raw: str) -> list[tuple[Any, str]] | Glob:
     except (HydraException, RecursionError) as error:
         if not re.search(r"""[][{}(),'"]""", raw):  # plain text, with an accent or an = in it
             return [(raw, raw)]
-        reason = next(iter(str(error).replace("'key=", f"'{key}=").split("\nSee http")))
+        reason = str(error).replace("'key=", f"'{key}=").partition("\nSee http")[0]
         raise BadInput(
             f"Cannot read {key}={raw[:200]}: {' '.join(reason.split())[:200]}. "
             f"""Write a list as {key}=[a,b], and quote text twice: "{key}='...'"."""

@@ -94,16 +94,12 @@ def _foreign_code(config: Config) -> Iterator[str]:
         for option, value in group.kwargs.items():
             if _RISKY_OPTION.search(str(option).replace("encoder", "").replace("decoder", "")) or not _is_plain(value):
                 yield f"{name}.kwargs.{option}"
-    factories = {
-        "model": config.model.factory,
-        "dataset": config.dataset.factory,
-        "preprocess": config.preprocess.factory,
-    }
-    yield from (f"{name}.factory={factory}" for name, factory in factories.items() if factory)
+    for name in ("model", "dataset", "preprocess", "edit"):
+        if factory := getattr(config, name).factory:
+            yield f"{name}.factory={factory}"
+    yield from (f"edit.factory={each['factory']}" for each in config.edit.also if each["factory"])
     if names_function(config.reduce):
         yield f"reduce={config.reduce}"
-    for factory in filter(None, (config.edit.factory, *(each["factory"] for each in config.edit.also))):
-        yield f"edit.factory={factory}"
     if is_function(config.target):
         yield f"target={config.target}"
     yield from (f"attribution=[{name}]" for name in config.attribution if ":" in name)

@@ -126,6 +126,7 @@ def test_a_variable_that_nothing_reads_is_pointed_out(compose, caplog):
         ("layers=[a,", "not closed"),
         ("metrics=[a,", "Cannot read metrics="),
         ("shwo", "Did you mean show?"),
+        ("exprot", "Did you mean export?"),
         ("job.yaml", "--config-name job.yaml"),
         ("+experiment=nothing", "no experiment 'nothing'|no config experiment/nothing"),
         ("hydra.nothing=1", "hydra.nothing"),

@@ -52,6 +52,7 @@ def test_files_of_one_name_stay_apart_and_an_edit_is_seen(write):
         ("", "nett:build", "no module 'nett'.*Did you mean net"),
         ("def build(): ...", "net.py:biuld", "Did you mean build"),
         ("def make(): ...", "net.py:build", "It defines make"),
+        ("nets = {}", "net.py:nets.build", "has no 'nets.build'"),
         ("build = 3", "net.py:build", "not a function"),
         ("\ndef build(:", "net.py:build", r"SyntaxError.*net\.py:2"),
         ("\n\nimport no_such_library", "net:build", r"no_such_library.*net\.py:3"),
