@@ -45,16 +45,24 @@ def test_what_prompts_cannot_do_is_refused(tmp_path, photos, record):
         record("lstm", prompts=PROMPTS)
 
 
-def test_a_table_of_pairs(tmp_path, photos, record):
+@pytest.mark.parametrize("name", ["pairs.csv", "pairs.feather", "shards"])
+def test_a_table_of_pairs(tmp_path, photos, record, name):
     model, processor = save_two_towers(tmp_path / "model")
     pairs = [("mat/0.png", "a cat"), ("mat/1.png", "a dog"), ("mat/0.png", "the dogs ran"), ("a cat/2.png", "mat .")]
     (photos / "pairs.csv").write_text("image,caption\n" + "".join(f"{name},{text}\n" for name, text in pairs))
+    if name != "pairs.csv":
+        table = pytest.importorskip("pyarrow.csv").read_csv(photos / "pairs.csv")
+        (photos / "shards").mkdir()
+        for file in ("pairs.feather", "shards/0.arrow"):
+            pytest.importorskip("pyarrow.feather").write_feather(table, photos / file)
     layers, seen = [LAYER, "text_model.encoder.layers.0"], {}
-    results = record("hf", photos / "pairs.csv", layers=layers, **{"model.name": str(tmp_path / "model")})
+    dataset = {"path": str(photos / name), "root": str(photos)}
+    results = record("hf", dataset, layers=layers, target=0, **{"model.name": str(tmp_path / "model")})
     for layer in layers:
         model.get_submodule(layer).register_forward_hook(lambda _, __, out, layer=layer: seen.update({layer: out}))
-    for row, (name, text) in enumerate(pairs):
-        score = model(**processor(text=text, images=Image.open(photos / name), return_tensors="pt")).logits_per_image
+    for row, (file, text) in enumerate(pairs):
+        score = model(**processor(text=text, images=Image.open(photos / file), return_tensors="pt")).logits_per_image
+        assert_close(results.samples["target"][row], score[0, 0])
         for layer, gradient in zip(seen, torch.autograd.grad(score, [*seen.values()]), strict=True):
             assert_close(results[layer].activation.row(row), seen[layer][0])
             assert_close(results[layer].gradient.row(row), gradient[0])

@@ -56,6 +56,10 @@ class Adapter:
         names = (f"{_WRAPPER}{head}.weight" for head in ("classifier", "score", "classifier.out_proj"))
         return next((len(self.tensors[name]) for name in names if name in self.tensors), None)
 
+    @property
+    def has_preprocessor(self) -> bool:
+        return any((self.folder / f"{part}_config.json").is_file() for part in ("tokenizer", "preprocessor"))
+
     def lacking(self, names: Iterable[str]) -> list[str]:
         """Those of the model's tensors that the adapter does not replace."""
         return [name for name in names if _WRAPPER + name not in self.tensors]

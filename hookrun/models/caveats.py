@@ -1,4 +1,4 @@
-"""Warnings that bear on the values. They are logged, and collected for the report as `warnings` can record its own."""
+"""Warnings that bear on the values. They are logged, and collected for the report."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -12,7 +12,7 @@ from hookrun.models.building import check_keys, construct, origin
 from hookrun.models.caveats import warn
 from hookrun.models.classes import declared_classes
 from hookrun.models.loaded import LoadedModel, comes_from, declared_class_token, first_convolution
-from hookrun.models.preprocessing import Recipe, has_three_sides, recipe_keys, set_preprocessing
+from hookrun.models.preprocessing import Recipe, has_three_sides, leaves_keys_unset, recipe_keys, set_preprocessing
 
 
 def build(config: Config) -> LoadedModel:
@@ -70,17 +70,12 @@ def _describe(loaded: LoadedModel, config: Config) -> None:
     if (is_3d or has_three_sides(keys)) and recipe_keys(keys) and not keys.factory:
         # The keys may be for volumes, so they must suit a picture only once there is one.
         loaded.input_spec.transform = lambda image: recipe.overridden(keys)(image)
-        if len(recipe_keys(keys)) < 4:
+        if leaves_keys_unset(keys):
             loaded.input_spec.notice = f"{loaded.name} gets ImageNet's usual preprocessing where you set none."
         return
     set_preprocessing(loaded, keys, recipe)
     used = loaded.input_spec.transform
-    if (
-        isinstance(used, Recipe)
-        and used.size
-        and not config.preprocess.factory
-        and len(recipe_keys(config.preprocess)) < 4
-    ):
+    if isinstance(used, Recipe) and used.size and leaves_keys_unset(keys):
         mean, std = (",".join(f"{value:.4g}" for value in values) for values in (used.mean, used.std))
         loaded.input_spec.notice = (
             f"hookrun does not know how {loaded.name} was trained, and uses ImageNet's usual preprocessing where "

@@ -122,9 +122,7 @@ def build(config: Config) -> LoadedModel:
         file = PurePosixPath(subfolder, "config.json")
         if not Path(name).is_dir() and (cached := downloads.cached_hub_file(name, str(file), revision)):
             loaded.provenance["revision"] = cached.parents[len(file.parts) - 1].name
-        if adapter and any(
-            (adapter.folder / f"{part}_config.json").is_file() for part in ("tokenizer", "preprocessor")
-        ):
+        if adapter and adapter.has_preprocessor:
             source = Source(str(adapter.folder), None, trust_remote_code=model.trust_remote_code)
         describe(loaded, config, source)
         loaded.name_outputs(classes)

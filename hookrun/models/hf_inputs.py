@@ -13,7 +13,7 @@ from torch import Tensor
 from hookrun.common.schema import Config, PreprocessConfig
 from hookrun.errors import BadInput
 from hookrun.models.loaded import InputSpec, LoadedModel, declared_class_token
-from hookrun.models.preprocessing import INTERPOLATIONS, Recipe, as_pair, recipe_keys, set_preprocessing, stretch
+from hookrun.models.preprocessing import INTERPOLATIONS, Recipe, as_pair, leaves_keys_unset, set_preprocessing, stretch
 
 # Calls a `from_pretrained` on the model's folder or repository, and gives None if the files are not there.
 Fetch = Callable[[Callable[..., Any]], Any]
@@ -27,9 +27,9 @@ def describe_text(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
     if not config.preprocess.factory:
         input_spec.tokenizer = fetch(load_tokenizer)
         loaded.provenance["preprocessing"] = {"tokenizer": input_spec.tokenizer and type(input_spec.tokenizer).__name__}
-    limits = [getattr(settings, "max_position_embeddings", None)]
+    limits = [token_limit(loaded.module, settings)]
     if (tokenizer := input_spec.tokenizer) is not None:
-        limits.append(tokenizer.model_max_length if limits[0] else None)  # RoBERTa keeps two positions for itself
+        limits.append(tokenizer.model_max_length if limits[0] else None)
         loaded.has_class_token = tokenizer("a")["input_ids"][0] == tokenizer.cls_token_id
     input_spec.max_tokens = min((limit for limit in limits if limit and limit > 0), default=None)
     start = getattr(settings, "decoder_start_token_id", None)
@@ -49,6 +49,16 @@ def describe_text(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
     input_spec.synthesize = synthesize
 
 
+def token_limit(module: torch.nn.Module, settings: Any) -> int | None:
+    """How many tokens the model has positions for. RoBERTa and its kin count theirs from after the padding's id."""
+    limit: int | None = getattr(settings, "max_position_embeddings", None)
+    for layer in module.modules():
+        padding = getattr(getattr(layer, "position_embeddings", None), "padding_idx", None)
+        if limit and padding is not None and hasattr(layer, "padding_idx"):
+            return limit - int(padding) - 1
+    return limit
+
+
 def load_tokenizer(name: str, **options: Any) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     # Without its files, transformers makes a tokenizer with no vocabulary, and says nothing.
@@ -66,7 +76,7 @@ def describe_vision(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
     if processor is None:
         side = getattr(loaded.module.config, "image_size", None) or 224
         set_preprocessing(loaded, keys, Recipe().cropped_to(as_pair(side)))
-        if not keys.factory and len(recipe_keys(keys)) < 4:
+        if leaves_keys_unset(keys):
             input_spec.notice = (
                 f"{loaded.name} has no image processor, so it gets ImageNet's usual preprocessing where you set none."
             )

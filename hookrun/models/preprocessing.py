@@ -124,6 +124,11 @@ def recipe_keys(keys: PreprocessConfig) -> list[str]:
     return [f"preprocess.{key}" for key in RECIPE_KEYS if getattr(keys, key) is not None]
 
 
+def leaves_keys_unset(keys: PreprocessConfig) -> bool:
+    """Whether so much is left to a `Recipe`'s defaults that the user should be told."""
+    return not keys.factory and len(recipe_keys(keys)) < len(RECIPE_KEYS) - 1
+
+
 def has_three_sides(keys: PreprocessConfig) -> bool:
     return any(isinstance(sides, list) and len(sides) == 3 for sides in (keys.size, keys.resize))
 

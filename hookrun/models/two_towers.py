@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -12,11 +13,10 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import ImageClassifierOutput
 
 from hookrun.common.schema import Config
+from hookrun.common.textfiles import ARROW_SUFFIXES, TABLE_SUFFIXES
 from hookrun.errors import BadInput
-from hookrun.models.hf_inputs import Fetch, describe_vision, load_tokenizer
+from hookrun.models.hf_inputs import Fetch, describe_vision, load_tokenizer, token_limit
 from hookrun.models.loaded import LoadedModel, Unfit, evaluating
-
-_TABLES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow")
 
 
 def takes_both(module: nn.Module) -> bool:
@@ -72,10 +72,16 @@ def describe_pairs(loaded: LoadedModel, config: Config, fetch: Fetch, *, scores_
         return ImageClassifierOutput(logits=output.logits_per_image.diagonal()[:, None])
 
     loaded.input_spec.pair = process
-    if scores_all and str(config.dataset.path).lower().endswith(_TABLES):
+    if scores_all and config.dataset.path and _is_table(Path(config.dataset.path)):
         loaded.module, loaded.has_logits = _with_forward(module, forward), True
     if scores_all:
         loaded.input_spec.advice = "Give prompts=[...], or a table with a column of pictures and one of texts."
+
+
+def _is_table(path: Path) -> bool:
+    if path.is_dir():
+        return any(file.suffix.lower() in ARROW_SUFFIXES for file in path.rglob("*"))
+    return path.suffix.lower() in (*TABLE_SUFFIXES, ".txt")
 
 
 def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
@@ -86,7 +92,7 @@ def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
 
 
 def _longest_text(module: Any) -> int | None:
-    return getattr(module.config.get_text_config(), "max_position_embeddings", None)
+    return token_limit(module, module.config.get_text_config())
 
 
 def _padding(module: Any, tokenizer: Any) -> dict[str, Any]:

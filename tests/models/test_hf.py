@@ -119,6 +119,20 @@ def test_text_that_is_too_long_is_cut_only_when_asked(saved, tmp_path):
     assert opened(built, path=tmp_path / "long.txt", max_length=4).load(1).tokens == ["[CLS]", "the", "cat", "[SEP]"]
 
 
+@pytest.mark.parametrize(("family", "padding", "limit"), [("Roberta", 0, 15), ("Roberta", 3, 12), ("Bert", 3, 16)])
+def test_positions_that_a_model_keeps_for_itself_hold_no_token(saved, tmp_path, record, family, padding, limit):
+    kind, folder = getattr(transformers, f"{family}Model"), shutil.copytree(saved["bert"], tmp_path / "model")
+    sizes = {"vocab_size": 15, "intermediate_size": 8, "max_position_embeddings": 16, **tiny_hf.SIZES}
+    (model := kind(kind.config_class(pad_token_id=padding, **sizes))).save_pretrained(folder)
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, limit + 1), 5))
+    (path := tmp_path / "long.txt").write_text("cat " * (limit - 2) + "\n" + "cat " * (limit - 1))
+    keys = {"model.name": folder, "layers": "encoder.layer.0", "hook": "forward"}
+    with pytest.raises(BadInput, match=rf"line 2 has {limit + 1} tokens, .* takes {limit}\. .*max_length={limit}"):
+        record("hf", path, **keys)
+    assert record("hf", {"path": path, "max_length": limit}, **keys)["encoder.layer.0"].activation.shape[1] == limit
+
+
 def test_a_table_of_texts(saved, tmp_path, caplog):
     (tmp_path / "t.csv").write_text('ID,Sentence,Label\nr7,"the cat,\nsat",glad\nr9,a\xa0dog,sad\n', "utf-8")
     built = build("hf", saved["bert"])
