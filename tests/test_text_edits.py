@@ -130,6 +130,31 @@ def test_an_answer_of_several_tokens_is_teacher_forced(llama):
         assert_close(results[layer].gradient.row(index), torch.autograd.grad(truth, kept)[0][0, : len(prompt)])
 
 
+@pytest.mark.parametrize("as_table", [True, False])
+def test_a_prompt_and_its_answer_must_fit_the_model_together(text_models, record, tmp_path, as_table):
+    def run(answer):
+        rows = [{"text": "x" * length, "answer": answer} for length in (*range(2, 22), 62)]
+        (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        keys = {"model.name": text_models["gpt2"], "hook": "none", "target": "logprob(answer)"}
+        return record("hf", path if as_table else rows, **keys)
+
+    assert np.isfinite(run("abc").samples.target[:]).all()  # the last token is predicted, and takes no position
+    with pytest.raises(BadInput, match=r"(line 21|item 20) .*need 65 positions.* takes 64.*dataset\.max_length=61"):
+        run("abcd")
+
+
+@pytest.mark.parametrize("model", ["gpt2", "chat"])
+def test_a_first_text_that_just_fits_its_answer_passes_the_dry_runs(text_models, record, model):
+    keys = {"model.name": text_models[model], "dataset.chat": False, "target": 'logprob("xyz")'}
+    assert np.isfinite(record("hf", ["x" * 62, "y" * 62, "z" * 62], **keys).samples.target[:]).all()
+
+
+@pytest.mark.parametrize("classes", [None, ["cat", "dog"]])
+def test_an_unknown_target_lists_the_forms(record, classes):
+    with pytest.raises(BadInput, match=r"target=true: .*predicted, label.*file\.py:function"):
+        record(torch.nn.Linear(3, 2), torch.randn(4, 3), target="true", **{"dataset.classes": classes})
+
+
 def test_a_quoted_token_and_the_next_token_loss(llama):
     token, loss = llama.record(sweep={"target": ['logit(" cat")', "loss"]})
     for index, each in enumerate(ROWS):
@@ -164,6 +189,7 @@ def test_an_edit_of_earlier_positions_in_the_last_block_cannot_reach_the_target(
         ),
         ({"edit": {"kind": "patch", "layer": "model.norm", "source": "other", "at": "word"}}, "In the partner.*'dog'"),
         ({"target": "logit(9999)"}, "9999"),
+        ({"target": "true"}, r'logit\(" true"\).*file\.py:function'),
         ({"positions": "wrong", "hook": "forward", "layers": ["model.norm"]}, "'x' is not in the text"),
         ({"edit": {"kind": "zero", "layer": "model.norm", "at": 7}}, "6 positions, and no 7"),
         ({"edit": {"kind": "patch", "layer": "model.norm", "source": "othr"}}, "Did you mean.*other"),

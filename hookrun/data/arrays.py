@@ -91,7 +91,7 @@ class Arrays(Samples):
         if column not in self._arrays:
             raise BadInput(f"{self._source} has no array {column!r}. It has {columns.listed(self._arrays)}.")
         row = self._row(index)
-        return self._with_columns(self._from_row(index, row | {self._inputs[0]: row[column]}))
+        return self._from_row(index, row | {self._inputs[0]: row[column]})
 
     def _from_row(self, index: int, row: dict[str, Any]) -> Sample:
         sample = self._blank(index, content_digest(row))
@@ -101,8 +101,7 @@ class Arrays(Samples):
             call = self._feeder.router.from_mapping({name: row[name] for name in self._inputs})
         elif self._transforms:  # it gets the one input, or a dict of several
             stored = call.args[0] if len(call.args) == 1 else {name: row[name] for name in self._positional}
-            made = self._feeder.transform(stored, sample)
-            call = self._feeder.router.from_mapping(made) if isinstance(made, Mapping) else Arguments((made,), {})
+            call = self._feeder.router.from_value(self._feeder.transform(stored, sample))
         return self._feeder.fill(sample, call, self.where(index))
 
     def _row(self, index: int) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookrun.common.messages import did_you_mean, log, some
+from hookrun.common.textfiles import ARROW_SUFFIXES
 from hookrun.errors import BadInput
 
 PARQUET = (".parquet", ".pq")
-SUFFIXES = (*PARQUET, ".arrow", ".feather", ".ipc")
 _SAVED_DATASET, _SAVED_SPLITS = "state.json", "dataset_dict.json"  # as the `datasets` library writes them
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _ROWS_AT_ONCE = 256
@@ -37,7 +37,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def files_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("[!._]*") if file.suffix.lower() in SUFFIXES)
+    return sorted(file for file in folder.glob("[!._]*") if file.suffix.lower() in ARROW_SUFFIXES)
 
 
 class ArrowTable:
@@ -199,7 +199,7 @@ def _files(path: Path, split: str | None) -> list[Path]:
     if split is not None:
         raise BadInput(f"{path} has no splits. Remove dataset.split, or choose rows with dataset.where=.")
     if not files:
-        raise BadInput(f"There are no {', '.join(SUFFIXES[::2])} files in {path}. Point dataset.path at the table.")
+        raise BadInput(f"There are no .parquet or .arrow files in {path}. Point dataset.path at the table.")
     return files
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hookrun.common.schema import Config
+from hookrun.common.textfiles import TABLE_SUFFIXES
 from hookrun.common.usercode import load_builder
 from hookrun.data import arrays, arrow, custom, examples, folder, manifest, pictures, synthetic, text
 from hookrun.data.labels import check_labels, match_labels
@@ -14,7 +15,6 @@ from hookrun.errors import BadInput
 from hookrun.models.caveats import collect_caveats, warn
 from hookrun.models.loaded import LoadedModel
 
-_TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".xlsx", ".xls", ".ods", *arrow.SUFFIXES)
 _TEXTS = (".txt", ".text", ".md", ".lst", "")
 
 
@@ -28,11 +28,8 @@ def open_auto(config: Config, loaded: LoadedModel) -> Samples:
         from hookrun.data.from_torchvision import open_torchvision
 
         return open_torchvision(config, loaded)
-    if (
-        dataset.shape
-        or input_spec.takes in ("arrays", "sounds", "videos")
-        or (input_spec.takes == "text" and input_spec.tokenizer is None)
-    ):
+    lacks_tokenizer = input_spec.takes == "text" and input_spec.tokenizer is None
+    if dataset.shape or input_spec.takes in examples.UNSUITED or lacks_tokenizer:
         return synthetic.open_synthetic(config, loaded)
     return examples.open_examples(config, loaded)
 
@@ -42,13 +39,13 @@ def _open_path(config: Config, loaded: LoadedModel, path: Path) -> Samples:
     reads_text = loaded.input_spec.tokenizer is not None or loaded.input_spec.takes == "text"
     if path.is_dir() and (arrow.is_saved_dataset(path) or (reads_text and arrow.files_in(path))):
         return manifest.open_manifest(config, loaded)
-    if path.is_dir() or (path.name.lower().endswith(folder.SUFFIXES) and suffix not in arrays.READERS):
-        return folder.open_folder(config, loaded)
-    if suffix in arrays.READERS:
+    if suffix in arrays.READERS and not path.is_dir():
         return arrays.open_arrays(config, loaded)
+    if path.is_dir() or path.name.lower().endswith(folder.SUFFIXES):
+        return folder.open_folder(config, loaded)
     if suffix in _TEXTS and (reads_text or loaded.input_spec.transform_is_users) and not config.dataset.input_column:
         return text.open_text(config, loaded)
-    if suffix in _TABLES or suffix in _TEXTS:  # for a model of pictures, a text file is a list of them
+    if suffix in TABLE_SUFFIXES or suffix in _TEXTS:  # for a model of pictures, a text file is a list of them
         return manifest.open_manifest(config, loaded)
     raise BadInput(
         f"hookrun cannot tell what kind of data {path} is. It reads pictures, sounds, NIfTI volumes, videos, .csv, "
@@ -90,16 +87,12 @@ def _check_weights(loaded: LoadedModel, samples: Samples) -> None:
 
 
 def _check_preprocessing(config: Config, loaded: LoadedModel, samples: Samples) -> None:
-    holds = samples.holds
-    if loaded.input_spec.notice and (holds in ("pictures", "text", "videos") or holds == loaded.input_spec.takes):
-        warn(
-            "preprocessing_assumed", loaded.input_spec.notice, "Change it with preprocess.KEY= or preprocess.factory=."
-        )
-    if config.dataset.max_length is not None and (
-        holds not in ("text", "pairs") or loaded.input_spec.tokenizer is None
-    ):
+    holds, input_spec = samples.holds, loaded.input_spec
+    if input_spec.notice and holds in ("pictures", "text", "videos", input_spec.takes):
+        warn("preprocessing_assumed", input_spec.notice, "Change it with preprocess.KEY= or preprocess.factory=.")
+    if config.dataset.max_length is not None and (holds not in ("text", "pairs") or input_spec.tokenizer is None):
         raise BadInput("dataset.max_length cuts what a tokenizer makes of text, so it has no effect here. Remove it.")
-    if config.dataset.chat is True and (holds != "text" or loaded.input_spec.tokenizer is None):
+    if config.dataset.chat is True and (holds != "text" or input_spec.tokenizer is None):
         raise BadInput("dataset.chat=true applies a tokenizer's chat template to text, and there is none. Remove it.")
     effective = pictures.KEYS if holds in ("pictures", "text") else samples.preprocess_keys
     for key, value in vars(config.preprocess).items():

@@ -27,7 +27,7 @@ from hookrun.data import arrays, columns
 from hookrun.data.collating import Whole, as_batch, as_item, first_of_batch, has_whole, unmarked
 from hookrun.data.labels import clean, given_classes, number_names, whole_number
 from hookrun.data.routing import is_numeric
-from hookrun.data.samples import Samples, check_keys, content_digest, content_size
+from hookrun.data.samples import TRIES, Samples, check_keys, content_digest, content_size
 from hookrun.errors import BadInput, UnreadableSample, explain
 from hookrun.models.caveats import collect_caveats
 from hookrun.models.classes import declared_classes, find_classes
@@ -35,9 +35,7 @@ from hookrun.models.loaded import LoadedModel, evaluating
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
 from hookrun.tensors.inputs import collate
-from hookrun.tensors.seeding import sample_seed, seeded
-
-_TRIES = 16  # unreadable items to look past for one that shows what the dataset holds
+from hookrun.tensors.seeding import seeded
 
 
 def open_custom(config: Config, loaded: LoadedModel) -> Samples:
@@ -98,7 +96,7 @@ class Items(Samples):
         rows: list[dict[str, Any]] = []
         for index in range(len(self)):
             sample = self._blank(index, "")
-            with seeded(sample_seed(self._seed, index)), suppress(UnreadableSample):
+            with self._seeded(index), suppress(UnreadableSample):
                 self._split(self._item(index), sample)
             fields = {n: v.item() if getattr(v, "shape", None) == () else v for n, v in sample.extras.items()}
             rows.append({name: value for name, value in fields.items() if isinstance(value, str | int | float)})
@@ -108,17 +106,17 @@ class Items(Samples):
         return found | ({"label": Classes(labels, self.class_names or ())} if set(labels) != {NO_LABEL} else {})
 
     def _look_at_first_item(self) -> None:
-        for index in range(min(len(self), _TRIES)):
+        for index in range(min(len(self), TRIES)):
             try:
-                with seeded(sample_seed(self._seed, index)):
+                with self._seeded(index):
                     item = self._item(index)
             except UnreadableSample:
                 continue
             call = self._split(item, self._blank(index, ""))
-            kinds = {type(value) for value in (*call.args, *call.kwargs.values())}
-            if any(issubclass(kind, Image.Image) for kind in kinds):
+            inputs = call.flat().values()
+            if any(isinstance(value, Image.Image) for value in inputs):
                 self.holds = "pictures"
-            elif any(issubclass(kind, str) for kind in kinds):
+            elif any(isinstance(value, str) for value in inputs):
                 self.holds = "text"
             self._item_bytes = content_size(item)
             return
@@ -267,11 +265,8 @@ def _unwrapped(source: Any) -> tuple[Any, Callable[[list[Any]], Any] | None]:
 
 
 def _indexable(dataset: Any, limit: int | None, name: str) -> Any:
-    if (
-        isinstance(dataset, Sized)
-        and hasattr(dataset, "__getitem__")
-        and not isinstance(dataset, IterableDataset | str)
-    ):
+    has_items = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    if has_items and not isinstance(dataset, IterableDataset | str):
         return dataset
     if not isinstance(dataset, Iterable) or isinstance(dataset, str):
         raise BadInput(f"{name} is or gives a {type(dataset).__name__}, not a Dataset, a DataLoader or an array.")

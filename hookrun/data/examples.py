@@ -10,6 +10,7 @@ from hookrun.errors import BadInput
 from hookrun.models.loaded import LoadedModel
 
 PHOTOGRAPHS = Path(__file__).with_name("photographs")
+UNSUITED = ("arrays", "sounds", "videos")  # what a model may take, and none of these samples is
 SENTENCES = (
     "The capital of France is",
     "A cat sat on the warm roof and watched the birds.",
@@ -23,7 +24,7 @@ SENTENCES = (
 def open_examples(config: Config, loaded: LoadedModel) -> Samples:
     check_keys(config.dataset, "the packaged samples")
     provenance = {"kind": "samples"}
-    if loaded.input_spec.takes in ("arrays", "sounds", "videos"):
+    if loaded.input_spec.takes in UNSUITED:
         raise BadInput(f"{loaded.name} takes neither photographs nor text. Use dataset=synthetic or dataset.path=.")
     if loaded.input_spec.takes == "text":
         return Texts(config, loaded, Documents(SENTENCES, "packaged sentence {}".format), provenance)

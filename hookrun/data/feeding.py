@@ -1,6 +1,6 @@
 """From a stored picture, text or array to the arguments of one call, without the batch axis."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,11 +25,12 @@ class Feeder:
         self.router = Router(loaded.module)
         self.encoder = TextEncoder(config, loaded)
         self.room = loaded.input_spec.max_tokens  # the most tokens that a text may have
+        self.has_decoder = loaded.input_spec.shift_right is not None
         self._beside = ""
         if (new := config.generate.max_new_tokens) and self.room is not None:
             if new >= self.room:
                 raise BadInput(f"generate.max_new_tokens={new} is too many: {loaded.name} takes {self.room:,} in all.")
-            if loaded.input_spec.shift_right is None:
+            if not self.has_decoder:
                 self.room, self._beside = self.room - new, f" beside the {new:,} to be generated"
         self._name, self._input_spec, self._skips = loaded.name, loaded.input_spec, config.dataset.on_error == "skip"
         self._scale_is_users = config.preprocess.std is not None or loaded.input_spec.transform_is_users
@@ -52,6 +53,16 @@ class Feeder:
     def fits(self, tokens: Any) -> Any:
         """For a number of tokens, or an array of them."""
         return np.less_equal(tokens, np.inf if self.room is None else self.room)
+
+    def check_answer(self, tokens: int, answer: Sequence[int], where: str) -> None:
+        """Refuse a text that leaves no room for its `answer`, of which the model is given all but the last token."""
+        limit, added = self._input_spec.max_tokens, len(answer) - 1
+        if limit is not None and tokens + added > limit:
+            cut = f", or cut the texts with dataset.max_length={limit - added}" if added < limit else ""
+            raise BadInput(
+                f"{where} has {tokens:,} tokens and the target's answer {len(answer):,}. They need {tokens + added:,} "
+                f"positions, and {self._name} takes {limit:,}. Shorten either{cut}."
+            )
 
     def fill(self, sample: Sample, call: Arguments, where: str) -> Sample:
         """Set the sample's arguments from `call`, whose pictures and texts are preprocessed first."""

@@ -5,15 +5,16 @@ import stat
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from hookrun.common.messages import log
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config
 from hookrun.data.labels import given_classes, number_names
 from hookrun.data.media import ArrayFiles, Medium, Pictures
-from hookrun.data.samples import Samples, check_keys, dataset_path, file_digest
+from hookrun.data.samples import TRIES, Samples, check_keys, dataset_path, file_digest
 from hookrun.data.sounds import Sounds
 from hookrun.data.videos import Videos
 from hookrun.data.volumes import Volumes
@@ -27,7 +28,6 @@ SUFFIXES = tuple(suffix for medium in MEDIA for suffix in medium.suffixes)
 
 # By the dimensions of a model's first convolution.
 _HINTED: dict[int, list[type[Medium]]] = {1: [Sounds], 3: [Volumes, Videos]}
-_TRIES = 16  # unreadable files to look past
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -119,7 +119,7 @@ class Files(Samples):
         self._medium = medium = self._kind(paths, loaded)(config, loaded, self._feeder)
         self.holds, self.preprocess_keys = medium.holds, medium.keys
         with collect_caveats(quiet=True):
-            medium.settle(self._readable(paths[:_TRIES]), loaded.module)
+            medium.settle(self._readable(paths[:TRIES]), loaded.module)
         self.provenance |= {"preprocessing": medium.settings} if medium.settings else {}
 
     def _kind(self, paths: Sequence[str], loaded: LoadedModel) -> type[Medium]:
@@ -134,6 +134,8 @@ class Files(Samples):
         return self._places[index] if self._places else self._paths[index]
 
     def identify(self, index: int) -> Identity:
+        if self.holds == "tensors" and self.labels is None:  # the file may hold its own label
+            return super().identify(index)
         try:
             with _open(self._paths[index]) as file:
                 return self._id(index), self._label(index), file_digest(file)
@@ -147,7 +149,7 @@ class Files(Samples):
         name = str(self._column(column).values[index] or "").strip().replace("\\", "/")
         if not name:
             raise UnreadableSample(self._id(index), f"{self.where(index)} has nothing under {column!r}")
-        return self._with_columns(self._read(index, self._locate(name)))
+        return self._read(index, self._locate(name))
 
     def _read(self, index: int, path: str) -> Sample:
         sample, content = self._decoded(index, path)
@@ -171,7 +173,7 @@ class Files(Samples):
         return sum(sizes), sizes
 
 
-def _open(path: str) -> BinaryIO:
+def _open(path: str) -> BufferedReader:
     if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
         raise ValueError("it is not a regular file")
     return open(path, "rb")

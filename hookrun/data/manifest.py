@@ -9,8 +9,8 @@ from typing import Any
 
 from hookrun.common.messages import log
 from hookrun.common.schema import Config, DatasetConfig
-from hookrun.common.textfiles import existing_path
-from hookrun.data import arrow, columns
+from hookrun.common.textfiles import ARROW_SUFFIXES, existing_path
+from hookrun.data import columns
 from hookrun.data.arrow import ArrowTable
 from hookrun.data.cells import other_columns
 from hookrun.data.folder import SUFFIXES, Files
@@ -30,6 +30,7 @@ _SECOND_TEXTS = ("pair_column", "decoder_column")
 
 def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
     dataset, input_spec = config.dataset, loaded.input_spec
+    check_keys(dataset, "a manifest", "path", "root", "split", *columns.KEYS, *_SECOND_TEXTS, *WINDOW_KEYS)
     path = dataset_path(dataset, "manifest")
     reads_text = input_spec.takes == "text"
     usual = columns.PATHS + (columns.TEXTS if input_spec.transform_is_users else ())
@@ -61,8 +62,8 @@ def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
         if id_column and all(map(clean, ids := table.column(id_column))):
             known["ids"] = Mapped(lambda row: clean(ids[row]), len(table))
             used.add(id_column if columns.simplify(id_column) == "id" else None)
-        pairs, decoder = ((name and (name, table.column(name))) or None for name in seconds.values())
-        documents = Documents(inputs, table.place, input_column, pairs, decoder, size=getattr(table, "size", 0))
+        pairs, decoder = ((name, table.column(name)) if name else None for name in seconds.values())
+        documents = Documents(inputs, table.place, input_column, pairs, decoder, size=table.size)
         if columns.simplify(input_column) == "inputids":
             documents.per_token = {name: table.column(name) for name in PER_TOKEN[1:] if name in table.header}
         return Texts(config, loaded, documents, provenance, **known, **_columns(table, {*used, *documents.per_token}))
@@ -98,8 +99,7 @@ def _lists_pictures(table: AnyTable, dataset: DatasetConfig) -> bool:
 
 
 def _open_table(path: Path, dataset: DatasetConfig, usual: Sequence[str]) -> AnyTable:
-    check_keys(dataset, "a manifest", "path", "root", "split", *columns.KEYS, *_SECOND_TEXTS, *WINDOW_KEYS)
-    if path.is_dir() or path.suffix.lower() in arrow.SUFFIXES:
+    if path.is_dir() or path.suffix.lower() in ARROW_SUFFIXES:
         return ArrowTable(path, dataset.split)
     if dataset.split is not None:
         raise BadInput(f"dataset.split has no effect on {path}. Choose rows with dataset.where=split=={dataset.split}.")

@@ -15,12 +15,11 @@ from hookrun.data import arrays, columns, pictures
 from hookrun.data.feeding import Feeder, as_tensors
 from hookrun.data.labels import whole_number
 from hookrun.data.routing import is_numeric
+from hookrun.data.samples import MAX_VALUES
 from hookrun.errors import BadInput
 from hookrun.models.loaded import Holds, LoadedModel, evaluating
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
-
-MAX_VALUES = 2**28  # in one sample
 
 Form = Callable[[Tensor], Tensor]  # lays a sample's axes out in one way
 
@@ -49,8 +48,7 @@ class Medium(ABC):
         """Decide what the model leaves open, from the first of the dataset's `contents`."""
 
     def _call(self, made: Any) -> Arguments:
-        made = as_tensors(made, "preprocess.factory")
-        return self._feeder.router.from_mapping(made) if isinstance(made, Mapping) else Arguments((made,), {})
+        return self._feeder.router.from_value(as_tensors(made, "preprocess.factory"))
 
 
 class Pictures(Medium):

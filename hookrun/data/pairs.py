@@ -40,7 +40,7 @@ class Pairs(Files):
             return super()._partner(index, column)
         if not other:
             raise BadInput(f"{self.where(index)} has nothing under {column!r}. Fill it in, or remove the row.")
-        return self._with_columns(self._pair(*self._decoded(index, self._paths[index]), other))
+        return self._pair(*self._decoded(index, self._paths[index]), other)
 
     def _read(self, index: int, path: str) -> Sample:
         return self._pair(*self._decoded(index, path), self._texts[index])

@@ -48,11 +48,8 @@ def is_deep_grey(image: Image.Image) -> bool:
 
 def to_levels(image: Image.Image) -> Image.Image:
     """A deep grey picture as floats from 0 (black) to 1 (white). Pillow's own conversion would clip it at 255."""
-    tags = getattr(image, "tag_v2", {})
-    values, white = (
-        np.asarray(image),
-        1 if image.mode == "F" else 4095 if tags.get(_BITS_PER_SAMPLE) == (12,) else 65535,
-    )
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    white = 1 if image.mode == "F" else 4095 if tags.get(_BITS_PER_SAMPLE) == (12,) else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
     levels = values.astype(np.float32) / np.float32(white)

@@ -42,6 +42,10 @@ class Router:
     def named(self, call: Arguments) -> dict[str, Any]:
         return {parameter.name: arg for parameter, arg in zip(self._positional, call.args, strict=False)} | call.kwargs
 
+    def from_value(self, value: Any) -> Arguments:
+        """The call for what a transform made: one input, or several by name."""
+        return self.from_mapping(value) if isinstance(value, Mapping) else Arguments((value,), {})
+
     def from_mapping(self, inputs: Mapping[str, Any]) -> Arguments:
         """The call for named `inputs`, which hold no label or id."""
         kwargs = {key: value for key, value in inputs.items() if key in self._named}

@@ -2,11 +2,12 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,7 +35,10 @@ from hookrun.tensors.seeding import sample_seed, seeded
 FULL_HASH_BYTES = 256 * 2**20  # of more data than this, the fingerprint reads only some samples
 SPOT_CHECKS = 64
 DIGEST_LENGTH = 16
+MAX_VALUES = 2**28  # in one sample
+TRIES = 16  # unreadable samples to look past for one that shows what the data holds
 
+Answers = Callable[[Sample], Sequence[int]]  # the tokens that a target asks for after each sample's own
 Loaded = Sample | UnreadableSample
 Lengths = dict[str, NDArray[Any]]  # each sample's number of `tokens`, and of `decoder_tokens`
 
@@ -93,10 +97,8 @@ class Samples(ABC):
         self.labels_are_text = labels_are_text  # as they are stored, so it was hookrun that numbered them
         self.caveats: list[Finding] = []  # warnings that bear on every sample, for the report
         self.provenance = {**provenance, "samples": self._count, "available": count}
-        if loaded.input_spec.transform_is_users:
-            self.runs_user_code = True
-        if self.runs_user_code:
-            self.thread_safe = False
+        self.runs_user_code |= loaded.input_spec.transform_is_users
+        self.thread_safe &= not self.runs_user_code
 
     def __len__(self) -> int:
         return self._count
@@ -105,8 +107,7 @@ class Samples(ABC):
         """One sample, ready for the model. Raises `UnreadableSample`."""
         if not 0 <= index < self._count:
             raise IndexError(index)
-        seeding = seeded(sample_seed(self._seed, index)) if self.runs_user_code else nullcontext()
-        with seeding, on_the_cpu(), collect_caveats(quiet=True) as caveats:
+        with self._seeded(index), on_the_cpu(), collect_caveats(quiet=True) as caveats:
             sample = self._with_columns(self._load(index))
         sample.caveats.extend(caveat for caveat in caveats if caveat not in self.caveats)
         for caveat in sample.caveats:
@@ -122,10 +123,6 @@ class Samples(ABC):
         """The names of the table's other columns, as `Sample.extras` has them."""
         return list(self._cells)
 
-    def is_untyped(self, column: str) -> bool:
-        """Whether the file spells the column's numbers as it spells words, as CSV does."""
-        return self._column(column).untyped
-
     def stored_columns(self, indices: Sequence[int]) -> dict[str, NDArray[Any]]:
         """The other columns at these samples, by their names in the file."""
         rows = list(map(self._table_row, indices))
@@ -133,7 +130,8 @@ class Samples(ABC):
 
     def partner(self, sample: Sample, column: str) -> Sample:
         """The same row, with another column as its input. Raises `UnreadableSample`."""
-        return self._partner(sample.index, column)
+        with self._seeded(sample.index), on_the_cpu():
+            return self._with_columns(self._partner(sample.index, column))
 
     @property
     def encoder(self) -> TextEncoder:
@@ -142,6 +140,23 @@ class Samples(ABC):
     def with_response(self, prompt: Sample, response: Sequence[int]) -> Sample:
         """The sample with these generated tokens after its own."""
         return with_response(prompt, response, self.encoder)
+
+    def checked_answers(self, answers: Answers, known: Sequence[Sequence[int]]) -> Answers:
+        """`answers`, which then refuses one that is too long for the model. `known` has each sample's, or one for all.
+
+        Texts whose lengths are known are refused now, and others once they are met.
+        """
+        feeder = self._feeder
+        for index, tokens in enumerate(self.lengths.get("decoder_tokens" if feeder.has_decoder else "tokens", ())):
+            feeder.check_answer(int(tokens), known[index % len(known)], self.where(index))
+
+        def checked(sample: Sample) -> Sequence[int]:
+            real = len(sample.token_ids or ()) if sample.mask is None else int(sample.mask.sum())
+            tokens = len(sample.decoder_tokens or [""]) if feeder.has_decoder else real
+            feeder.check_answer(tokens, answer := answers(sample), self.where(sample.index))
+            return answer
+
+        return checked
 
     def table(self) -> dict[str, Any]:
         """Every column that a condition may name, with an entry for each sample."""
@@ -216,6 +231,9 @@ class Samples(ABC):
         self._column(column)
         raise BadInput(f"The column {column!r} holds no other input for these samples. Give a second dataset.")
 
+    def _seeded(self, index: int) -> AbstractContextManager[object]:
+        return seeded(sample_seed(self._seed, index)) if self.runs_user_code else nullcontext()
+
     def _measure(self, indices: Sequence[int]) -> Lengths:
         return {}
 
@@ -265,11 +283,8 @@ def dataset_path(dataset: DatasetConfig, kind: str) -> Path:
     return existing_path(dataset.path, "dataset.path")
 
 
-def file_digest(file: BinaryIO) -> str:
-    running = hashlib.sha256()
-    while block := file.read(2**20):
-        running.update(block)
-    return running.hexdigest()[:DIGEST_LENGTH]
+def file_digest(file: BufferedReader) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH]
 
 
 def content_digest(value: Any) -> str:

@@ -1,14 +1,16 @@
 """`dataset.where` and `dataset.pick`: some of a dataset's samples, in the dataset's order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.common.conditions import Condition
+from hookrun.common.conditions import Classes, Condition
 from hookrun.common.records import Identity
 from hookrun.common.schema import Config, DatasetConfig
+from hookrun.data.lazy import Mapped
 from hookrun.data.samples import Lengths, Samples
 from hookrun.errors import BadInput
 from hookrun.tensors.batch import Sample
@@ -75,9 +77,17 @@ class Selection(Samples):
         return int(self._rows[index])
 
     def partner(self, sample: Sample, column: str) -> Sample:
-        partner = self._whole._partner(self._row(sample.index), column)
+        partner = self._whole.partner(replace(sample, index=self._row(sample.index)), column)
         partner.index = sample.index
         return partner
+
+    def table(self) -> dict[str, Any]:
+        def chosen(values: Any) -> Any:
+            if isinstance(values, Classes):
+                return Classes(chosen(values.indices), values.names)
+            return Mapped(lambda index: values[self._row(index)], len(self))
+
+        return {name: chosen(values) for name, values in self._whole.table().items()}
 
     def where(self, index: int) -> str:
         return self._whole.where(self._row(index))

@@ -22,6 +22,11 @@ from hookrun.tensors.batch import Arguments, Sample, real_positions
 MAX_SECONDS = 600
 _ENVELOPE_PARTS = 224
 _UNKNOWN_LENGTH = 0x7FFF0000  # and above: what a WAV file's header says if it was written to a pipe
+# libsndfile reads what is left of a file, and only its log says that there should be more.
+_CUT_SHORT = {
+    "bytes": r"(?:data|SSND|Data Size) +: (?P<whole>\d+) \(should be (?P<left>\d+)\)",  # WAV, AIFF and AU
+    "samples": r"frame count (?P<left>\d+) does not match value from 'ds64' chunk of (?P<whole>\d+)",  # RF64
+}
 
 
 class Sound(NamedTuple):
@@ -61,10 +66,10 @@ class Sounds(Medium):
         return Sound(wave, file.samplerate)
 
     def _frames_to_read(self, file: Any) -> int:
-        # libsndfile reads what is left of a WAV or AIFF file, and only its log says that there should be more.
-        sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
-        if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_LENGTH:
-            raise ValueError(f"it is cut short, at {int(sizes[2]):,} of {int(sizes[1]):,} bytes")
+        for unit, pattern in _CUT_SHORT.items():
+            sizes = re.search(pattern, file.extra_info)
+            if sizes and (left := int(sizes["left"])) < (whole := int(sizes["whole"])) < _UNKNOWN_LENGTH:
+                raise ValueError(f"it is cut short, at {left:,} of {whole:,} {unit}")
         kept = self._keys.seconds
         frames: int = file.frames if kept is None else min(file.frames, round(kept * file.samplerate))
         if frames > MAX_SECONDS * file.samplerate:

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from hookrun.common.schema import Config
-from hookrun.data.samples import Samples, check_keys, content_digest
+from hookrun.data.samples import MAX_VALUES, Samples, check_keys, content_digest
 from hookrun.errors import BadInput
 from hookrun.models.loaded import LoadedModel
 from hookrun.tensors.batch import Arguments, Sample
 from hookrun.tensors.seeding import sample_seed
 
 DEFAULT_COUNT = 16
-MAX_VALUES = 2**28  # in one sample
 
 
 class Synthetic(Samples):

@@ -27,6 +27,7 @@ class Table:
     rows: list[list[Any]]
     lines: list[int]  # where each row starts
     delimiter: str = ""  # empty for JSON, whose cells have types
+    size = 0  # of what stays in the file: nothing
 
     def __len__(self) -> int:
         return len(self.rows)

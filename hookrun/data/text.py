@@ -106,7 +106,7 @@ class Texts(Samples):
                 raise BadInput(f"dataset.{key} needs a tokenizer, and there is none for {loaded.name}.")
         if dataset.stride and not dataset.window:
             raise BadInput("dataset.stride is the step from one window to the next. Set dataset.window= too.")
-        if dataset.decoder_column and loaded.input_spec.shift_right is None:
+        if dataset.decoder_column and not self._feeder.has_decoder:
             raise BadInput(
                 f"dataset.decoder_column is for a model with an encoder and a decoder, and {loaded.name} is none. "
                 "For a second sentence, use dataset.pair_column=."
@@ -141,7 +141,7 @@ class Texts(Samples):
             raise BadInput(f"A window of a text has no partner in the column {column!r}. Remove dataset.window.")
         own = self._documents
         documents = Documents(self._column(column).values, own.place, column, own.pairs, own.decoder)
-        return self._with_columns(self._fill(self._blank(index, documents.digest(index)), documents))
+        return self._fill(self._blank(index, documents.digest(index)), documents)
 
     def _fill(self, sample: Sample, documents: Documents) -> Sample:
         index = sample.index
@@ -151,9 +151,7 @@ class Texts(Samples):
                 given = self._windows.encoded(index)
             else:
                 prompt = documents.prompt(index)
-                given = (
-                    self._feeder.encoder.encode(prompt) if self._encodes else _filled(prompt.content, "text", (str,))
-                )
+                given = self.encoder.encode(prompt) if self._encodes else _filled(prompt.content, "text", (str,))
                 if isinstance(prompt.content, str) and (unseen := _UNSEEN.search(prompt.content)):
                     detail = f"The text has a {unseen[0]!a} that is hard to see. It goes to the tokenizer as it is."
                     warn("input_assumed", detail, "Remove it, unless you mean it.")
@@ -222,7 +220,7 @@ class _Windows:
             )
         is_plain = not _holds_ids(documents) and feeder.encoder.is_plain(next(iter(_first(documents)), ""))
         self._before, self._after = feeder.encoder.added_tokens() if is_plain else (0, 0)
-        self._body = body = size - self._before - self._after
+        body = size - self._before - self._after
         if body < 1:
             raise BadInput(
                 f"dataset.window={size} leaves no room beside the {size - body} tokens that are added to it."

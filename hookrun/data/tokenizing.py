@@ -60,12 +60,8 @@ class TextEncoder:
     """The model's tokenizer, under `dataset.chat` and `dataset.max_length`. Any thread may use it."""
 
     def __init__(self, config: Config, loaded: LoadedModel) -> None:
-        self.tokenizer, self._chat, self._cut = (
-            loaded.input_spec.tokenizer,
-            config.dataset.chat,
-            config.dataset.max_length,
-        )
-        self._name, self._spec = loaded.name, loaded.input_spec
+        self._name, self._spec, self.tokenizer = loaded.name, loaded.input_spec, loaded.input_spec.tokenizer
+        self._chat, self._cut = config.dataset.chat, config.dataset.max_length
         self.has_template = bool(getattr(self.tokenizer, "chat_template", None))
         self._generates = bool(config.generate.max_new_tokens)
         self.spelling = Spelling(self.tokenizer)

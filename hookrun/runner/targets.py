@@ -10,7 +10,7 @@ from torch import Tensor
 from hookrun.capturing.repairs import Repairs
 from hookrun.common.messages import did_you_mean, some
 from hookrun.common.schema import Config
-from hookrun.common.targets import KEYWORDS, TypedTerm, is_function, parse_terms, parse_unit
+from hookrun.common.targets import FORMS, KEYWORDS, TypedTerm, is_function, parse_terms, parse_unit
 from hookrun.common.usercode import load_function
 from hookrun.diagnosis.dry import difference
 from hookrun.errors import BadInput
@@ -61,8 +61,12 @@ class Targets:
                 self._require_causal(f"target={text} has an answer of several tokens, which are read one after another")
             return formula
         if self._is_language_model:
-            raise BadInput(f"""target={text}: a language model has tokens. Type 'target=logit(" {text}")'.""")
-        return self._class(text, f"target={text}", KEYWORDS)
+            fix = f"""Type 'target=logit(" {text}")'. A target is {FORMS}."""
+            raise BadInput(f"target={text}: a language model has tokens. {fix}")
+        try:
+            return self._class(text, f"target={text}", KEYWORDS)
+        except BadInput as error:
+            raise BadInput(f"{error} A target is {FORMS}.") from None
 
     def _term(self, typed: TypedTerm, setting: str) -> Term:
         samples, operand = self._setup.samples, typed.operand
@@ -98,7 +102,9 @@ class Targets:
             classes = lambda _: known[0]  # noqa: E731
         highest = max(range(len(known)), key=lambda index: max(known[index]))
         where = samples.where(highest) if len(known) == len(samples) > 1 else ""
-        return Term(typed.sign, typed.function == "logprob", classes, max(map(len, known)), max(known[highest]), where)
+        longest = max(map(len, known))
+        classes = samples.checked_answers(classes, known) if longest > 1 else classes
+        return Term(typed.sign, typed.function == "logprob", classes, longest, max(known[highest]), where)
 
     def _column(self, name: str) -> Sequence[Any] | None:
         samples = self._setup.samples

@@ -103,6 +103,20 @@ def test_a_partner_is_the_row_with_another_input(table):
         samples.partner(samples.load(0), "othr")
 
 
+def test_a_random_transform_gives_a_partner_the_same_values_each_time(table, tmp_path):
+    (tmp_path / "noisy.py").write_text("import torch\ndef transform(image):\n    return torch.rand(3)\n")
+    samples = opened(path=table, preprocess={"factory": f"{tmp_path}/noisy.py:transform"})
+    first, again = (samples.partner(samples.load(1), "other").args[0] for _ in range(2))
+    assert torch.equal(first, again)
+
+
+def test_a_target_reads_a_column_of_the_chosen_samples(tmp_path, record):
+    x, model = torch.randn(4, 3), nn.Linear(3, 4)
+    np.savez(tmp_path / "t.npz", x=x, answer=[3, 2, 0, 1])
+    results = record(model, {"path": str(tmp_path / "t.npz"), "where": "answer<3"}, target="logit(answer)", hook="none")
+    np.testing.assert_allclose(results.samples.target[:], model(x).detach()[[1, 2, 3], [2, 0, 1]], atol=1e-6)
+
+
 def test_a_changed_column_is_other_data(tmp_path):
     save_pictures(tmp_path, "a.png")
     prints = set()

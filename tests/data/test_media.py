@@ -3,6 +3,7 @@ import sys
 import nibabel
 import numpy as np
 import pytest
+import soundfile
 import torch
 import torchvision
 from intake import build, causes, loaded, opened, save_pictures
@@ -117,11 +118,13 @@ def test_one_array_a_file(tmp_path):
     samples = loaded(opened(path=tmp_path))
     assert all(np.array_equal(sample.inputs[0], array) for sample, array in zip(samples, arrays, strict=True))
     assert [sample.label for sample in samples] == [None, 2, None]
+    assert opened(path=tmp_path).identify(1) == ("b.npz", 2, samples[1].digest)  # or a resume would see a change
 
 
 NOISE = np.random.default_rng(0).uniform(-1, 1, (20, 20, 20)).astype(np.float32)
 WRITERS = {
-    **dict.fromkeys((".wav", ".flac"), lambda path: save_sound(path, NOISE.ravel())),
+    **dict.fromkeys((".wav", ".flac", ".au", ".aiff"), lambda path: save_sound(path, NOISE.ravel())),
+    ".rf64.wav": lambda path: soundfile.write(path, NOISE.ravel(), 16_000, format="RF64"),
     **dict.fromkeys((".nii", ".nii.gz"), lambda path: save_volume(path, NOISE)),
     ".mp4": lambda path: save_video(path, 6),
     ".npy": lambda path: np.save(path, NOISE),
