@@ -3,7 +3,9 @@
 import os
 import sysconfig
 import traceback
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parent) + os.sep
 INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
@@ -47,6 +49,15 @@ class SkippedUnderStrict(HookrunError):
     """The file was written, but `strict=true` and a tensor was skipped."""
 
     exit_status = 3
+
+
+def optional(module: str, purpose: str = "This") -> Any:
+    """Imports a library that only some users need."""
+    try:
+        return import_module(module)
+    except ImportError:
+        library = module.partition(".")[0]
+        raise BadInput(f"{purpose} needs {library}: pip install {library}") from None
 
 
 def explain(error: BaseException) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,9 @@ from hookrun.common.messages import RunLabels, log, some
 from hookrun.common.records import SEQUENCE_AXES, SEQUENCES
 from hookrun.common.schema import TENSORS, WEIGHT_GRADIENT
 from hookrun.errors import BadInput
-from hookrun.store import Array, Results, RunResults, Tensors, open_results
+from hookrun.report.maps import axis_names
+from hookrun.store import Array, Results, RunResults, Tensors, open_results, resolved_keys
+from hookrun.store.tables import is_by_sample
 
 Floats = NDArray[np.float64]
 Rows = NDArray[np.int64]
@@ -124,9 +125,11 @@ def layer_features(
     kind = tensor or _usual_tensor([tensors for _, _, tensors in stored])
     found: dict[object, Features] = {}
     for run, name, tensors in stored:
-        if kind in tensors and (array := tensors[kind]).axes[0] in ("sample", *SEQUENCES):
-            is_as_stored = reduce == "none" or (reduce == "auto" and run_setting(run, "reduce") not in (None, "none"))
-            uneven, axes = _is_uneven(run, tensors, kind), row_axes(array)
+        if kind in tensors and is_by_sample(array := tensors[kind]):
+            is_as_stored = reduce == "none" or (
+                reduce == "auto" and resolved_keys(run).get("reduce") not in (None, "none")
+            )
+            uneven, axes = _is_uneven(run, tensors, kind), axis_names(array)
             positions = tuple(axis for axis, meaning in enumerate(axes) if meaning in _POSITIONS)
             features = Features(name, run, array, uneven, () if is_as_stored and not uneven else positions)
             found.setdefault((array.address, name), features)
@@ -136,15 +139,6 @@ def layer_features(
         raise BadInput(f"No layer of the file has the tensor {kind}. {fix}")
     _give_notices(list(found.values()), [name for _, name, tensors in stored if [*tensors] != ["edit"]], kind)
     return _named_apart(list(found.values()), runs)
-
-
-def row_axes(array: Array) -> list[str]:
-    """The meaning of each axis of `array.row(i)`."""
-    return [re.sub(r"_\d+$", "", axis) for axis in array.row_axes]
-
-
-def run_setting(run: RunResults, key: str) -> Any:
-    return run.provenance.get("job", {}).get("config", {}).get(key)
 
 
 def _usual_tensor(layers: Sequence[Tensors]) -> str:
@@ -160,7 +154,7 @@ def _is_uneven(run: RunResults, tensors: Tensors, kind: str) -> bool:
         return True
     masks = [mask for name, mask in run.samples.items() if name.endswith("mask") and mask.ndim == 2]
     is_padded = any(not mask[start : start + 4096].all() for mask in masks for start in range(0, len(mask), 4096))
-    return is_padded and not {"time", *SEQUENCE_AXES}.isdisjoint(row_axes(tensors[kind]))
+    return is_padded and not {"time", *SEQUENCE_AXES}.isdisjoint(axis_names(tensors[kind]))
 
 
 def _give_notices(found: Sequence[Features], asked: Sequence[str], kind: str) -> None:

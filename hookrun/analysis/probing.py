@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hookrun.analysis.columns import SampleTable
-from hookrun.analysis.features import Features, Rows, Source, Unusable, layer_features, opened, run_setting
+from hookrun.analysis.features import Features, Rows, Source, Unusable, layer_features, opened
 from hookrun.common.conditions import Classes, as_number
 from hookrun.common.messages import count, log, some
 from hookrun.errors import BadInput
-from hookrun.store import RunResults
+from hookrun.store import RunResults, resolved_keys
 
 FOLDS = 5
 FITTED_BYTES = 256 << 20  # of one fold's training features; scikit-learn makes a few copies
@@ -110,7 +110,7 @@ def _pose(run: RunResults, label: str, group: str | None, task: str) -> _Problem
     if len(np.unique(labels)) < 2:
         raise BadInput(f"A probe needs samples that differ in {label}, and these do not.")
     ties = [columns["digest"], *([] if group is None else [_group_names(columns, group, rows)])]
-    if run_setting(run, "dataset.window") and "document" in columns:  # its windows overlap, and share its label
+    if resolved_keys(run).get("dataset.window") and "document" in columns:  # its windows overlap, and share its label
         ties.append(columns["document"])
     groups = _connected([np.asarray(tie)[rows] for tie in ties])
     problem = _Problem(rows, labels, groups, [])

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hookrun.analysis.features import Rows, row_axes
-from hookrun.analysis.writing import VOLUMES, check_free, optional, replacing, suffix_of
+from hookrun.analysis.features import Rows
+from hookrun.analysis.writing import VOLUMES, check_free, suffix_of
 from hookrun.common.messages import log, some
 from hookrun.common.schema import TENSORS
-from hookrun.errors import BadInput
+from hookrun.errors import BadInput, optional
+from hookrun.report.maps import axis_names
 from hookrun.store import Array, RunResults
+from hookrun.store.disk import replacing
 
 _GRID = ("depth", "height", "width")
 
@@ -54,7 +56,7 @@ def _maps(run: RunResults, layers: Sequence[str] | None, tensor: str | None) -> 
     groups = {f" of {name}": tensors for name, tensors in run.layers(layers).items()}
     for place, tensors in (groups if layers else {"": run.attributions} | groups).items():
         for name, array in tensors.items():
-            is_map = name.partition(".")[0] not in TENSORS and set(_GRID) <= set(row_axes(array))
+            is_map = name.partition(".")[0] not in TENSORS and set(_GRID) <= set(axis_names(array))
             if is_map and tensor in (None, name):
                 yield name + place, array
 
@@ -73,5 +75,5 @@ def _at_input_size(name: str, array: Array, row: int) -> NDArray[Any]:
     """Summed over any channels."""
     if len(array.input_size(row)) != 3:
         raise BadInput(f"The file does not say how large a volume the {name} is of. Record it again.")
-    values = np.moveaxis(array.at_input_size(row), sorted(map(row_axes(array).index, _GRID)), range(3))
+    values = np.moveaxis(array.at_input_size(row), sorted(map(axis_names(array).index, _GRID)), range(3))
     return np.asarray(values.sum(tuple(range(3, values.ndim))))

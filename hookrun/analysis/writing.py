@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ import numpy as np
 
 from hookrun.common.conditions import as_number
 from hookrun.common.messages import printable
-from hookrun.errors import BadInput, RunFailed
+from hookrun.errors import BadInput, optional
+from hookrun.store.disk import replacing
 
 FIGURES, TABLES, VOLUMES = (".png", ".pdf", ".svg"), (".csv", ".parquet"), (".nii.gz", ".nii")
 _STYLE: dict[Any, Any] = {
@@ -43,20 +43,6 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft with the same suffix, which takes the path's place if the block ends well."""
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        yield draft
-        draft.replace(path)
-    except OSError as error:
-        raise RunFailed(f"Cannot write {path}: {error.strerror or error}. Name another place with -o.") from None
-    finally:
-        if os.path.lexists(draft):
-            draft.unlink()
-
-
-@contextmanager
 def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
     """A matplotlib figure of this many inches, which is saved when the block ends."""
     from matplotlib import rc_context
@@ -73,14 +59,6 @@ def caption(text: object, most: int = 32) -> str:
     """Text for a figure. Of a long name the end says more."""
     shown = printable(text)
     return shown if len(shown) <= most else "…" + shown[1 - most :]
-
-
-def optional(module: str, purpose: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        library = module.partition(".")[0]
-        raise BadInput(f"{purpose} needs {library}: pip install {library}") from None
 
 
 def write_table(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:

@@ -48,8 +48,8 @@ def class_activation_map(formula: Formula, activation: SampleTensor, gradient: S
         return SampleTensor.plain(torch.unflatten(folded.tensor, 0, a.shape[:2]), "fold", *folded.axes.names)
     dims = axes.index(*GRID, "token")
     shape = [a.shape[dim] - axes.prefix for dim in dims]
-    a, g = (t.movedim(dims, list(range(-len(dims), 0))).reshape(len(t), -1, _count(t, dims)) for t in (a, g))
-    a, g = a[..., axes.prefix :], g[..., axes.prefix :]
+    a, g = (t.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims)) for t in (a, g))
+    a, g = (t.reshape(len(t), -1, t.shape[-1])[..., axes.prefix :] for t in (a, g))
     real = activation.real_along(dims[0]) if len(dims) == 1 else None
     flat = formula(a, g, torch.ones_like(a[:, :1]) if real is None else real[:, None, axes.prefix :])
     if len(dims) > 1:
@@ -66,7 +66,3 @@ def on_tokens(flat: Tensor, source: SampleTensor, dim: int) -> SampleTensor:
 def on_grid(flat: Tensor, axes: Axes) -> SampleTensor:
     """A map over the patches of `axes`."""
     return SampleTensor.plain(flat.reshape(len(flat), *axes.grid or ()), *axes.grid_names)
-
-
-def _count(tensor: Tensor, dims: list[int]) -> int:
-    return torch.Size(tensor.shape[dim] for dim in dims).numel()

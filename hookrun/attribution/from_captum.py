@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hookrun.attribution.inputs import ModelFunction, each_alone
 from hookrun.common.messages import did_you_mean
 from hookrun.common.textfiles import existing_path
-from hookrun.errors import BadInput, HookrunError, explain
+from hookrun.errors import BadInput, HookrunError, explain, optional
 from hookrun.tensors.files import load_tensor_file
 
 PREFIX = "captum."
@@ -20,10 +20,7 @@ _WRAPPED = "attribution_method"  # the option by which NoiseTunnel is told its m
 
 
 def find_class(name: str) -> Any:
-    try:
-        from captum import attr
-    except ImportError:
-        raise BadInput(f"attribution=[{PREFIX}{name}] needs captum: pip install captum") from None
+    attr = optional("captum.attr", f"attribution=[{PREFIX}{name}]")
     known = {n: c for n, c in vars(attr).items() if isinstance(c, type) and issubclass(c, attr.Attribution)}
     if name not in known:
         raise BadInput(f"captum has no method {name!r}.{did_you_mean(name, known)}")

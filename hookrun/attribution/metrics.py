@@ -66,11 +66,11 @@ def blurred(pictures: Tensor, dims: list[int]) -> Tensor:
 
 def rank_correlation(ours: Tensor, theirs: Tensor, mask: Tensor | None) -> Tensor:
     """Spearman's, for each sample, over its real positions. NaN where a map is constant."""
-    found = []
-    for index, pair in enumerate(zip(ours, theirs, strict=True)):
-        masked = mask is not None and mask.shape == ours.shape
-        ranks = [_ranks((row[mask[index]] if masked and mask is not None else row).flatten()) for row in pair]
-        found.append(torch.corrcoef(torch.stack(ranks))[0, 1])
+    real = mask if mask is not None and mask.shape == ours.shape else torch.ones_like(ours, dtype=torch.bool)
+    found = [
+        torch.corrcoef(torch.stack([_ranks(one[kept]), _ranks(other[kept])]))[0, 1]
+        for one, other, kept in zip(ours, theirs, real, strict=True)
+    ]
     return torch.stack(found).to(ours.dtype)
 
 

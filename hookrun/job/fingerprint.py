@@ -8,7 +8,7 @@ from typing import Any
 
 from hookrun.common.messages import count
 from hookrun.common.records import NO_LABEL, Identity, PassRecord, storable
-from hookrun.common.schema import NOT_IN_FINGERPRINT, Run, as_values
+from hookrun.common.schema import NOT_IN_FINGERPRINT, Config, Run, as_values
 from hookrun.data import Samples
 from hookrun.errors import BadInput
 from hookrun.runner.plan import Pass, Plan
@@ -127,6 +127,13 @@ def _samples_differ(planned: Pass, finished: Iterable[tuple[int, Identity]]) -> 
     for _, (name, _, _) in changed_samples(planned.setup.samples, finished):
         return f"the data differs: the sample {name!r} has changed"
     return None
+
+
+def with_its_weights(config: Config, run: RunResults) -> Config:
+    """A run whose weights were random is built so again, though pretrained ones may now be at hand."""
+    if run.provenance.get("weights") == "random" and config.model.pretrained == "auto":
+        return replace(config, model=replace(config.model, pretrained=False))
+    return config
 
 
 def stored_positions(run: RunResults) -> list[int]:

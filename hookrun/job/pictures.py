@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,15 +9,14 @@ from numpy.typing import NDArray
 from hookrun.common.schema import Config
 from hookrun.data import open_samples
 from hookrun.errors import BadInput, UnreadableSample
-from hookrun.job.fingerprint import stored_positions
+from hookrun.job.fingerprint import stored_positions, with_its_weights
 from hookrun.models import build_model
 from hookrun.store import RunResults
 
 
 def read_pictures(config: Config, stored: RunResults, rows: Sequence[int]) -> dict[int, NDArray[Any]]:
     """By row, as the model saw them. One that has changed or gone is left out."""
-    if stored.provenance.get("weights") == "random" and config.model.pretrained == "auto":
-        config = replace(config, model=replace(config.model, pretrained=False))
+    config = with_its_weights(config, stored)
     model = build_model(config)  # which knows the preprocessing
     samples, positions, pictures = open_samples(config, model, None), stored_positions(stored), {}
     if model.picture is None:

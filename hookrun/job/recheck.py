@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,9 @@ def reference_chunks(planned: Pass, indices: Sequence[int]) -> Generator[Fetch, 
 
 def committed_rows_differ(planned: Pass, folder: PassFolder, code_changed: bool) -> str | None:
     """Whether the model gives other values than it did for the rows that are committed, as a clause."""
-    places = [
-        (path, row) for segment in folder.segments() for path in [segment.path] for row in range(len(segment.indices))
-    ]
+    places = [(segment.path, row) for segment in folder.segments() for row in range(len(segment.indices))]
     picks = np.unique(np.linspace(0, len(places) - 1, _MANY if code_changed else _FEW).round().astype(int))
-    rows: dict[Any, list[int]] = {}
+    rows: dict[Path, list[int]] = {}
     for path, row in (places[pick] for pick in picks if places):
         rows.setdefault(path, []).append(row)
     for segment in filter(None, map(Segment.load, rows)):
@@ -81,11 +80,13 @@ def row_gap(ours: NDArray[Any], stored: NDArray[Any]) -> tuple[float, float]:
     if ours.ndim > stored.ndim:
         return np.inf, 1.0
     ours = ours.reshape((1,) * (stored.ndim - ours.ndim) + ours.shape)
-    shape = np.maximum(ours.shape, stored.shape).astype(int)
-    ours, stored = (np.pad(row, [(0, n) for n in shape - row.shape]) if row.ndim else row for row in (ours, stored))
-    if (np.isfinite(ours) != np.isfinite(stored)).any():
+    if ours.shape != stored.shape:
+        shape = np.maximum(ours.shape, stored.shape)
+        ours, stored = (np.pad(row, [(0, n) for n in shape - row.shape]) for row in (ours, stored))
+    finite = np.isfinite(ours)
+    if (finite != np.isfinite(stored)).any():
         return np.inf, 1.0
-    ours, stored = (np.nan_to_num(row, posinf=0, neginf=0) for row in (ours, stored))
+    ours, stored = ours[finite], stored[finite]
     return float(np.linalg.norm(ours - stored)), float(max(np.linalg.norm(ours), np.linalg.norm(stored)))
 
 

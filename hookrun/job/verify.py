@@ -15,7 +15,7 @@ from hookrun.common.schema import Run
 from hookrun.common.targets import is_function
 from hookrun.common.verdicts import site_name
 from hookrun.errors import BadInput
-from hookrun.job.fingerprint import changed_samples, stored_positions, stored_samples
+from hookrun.job.fingerprint import changed_samples, stored_positions, stored_samples, with_its_weights
 from hookrun.job.progress import progress_bar
 from hookrun.job.recheck import reference_chunks, row_gap, summary_differs, tolerance
 from hookrun.runner.plan import Pass, make_plan
@@ -49,7 +49,7 @@ def verify(path: Path, compose: Callable[[str], Run], *, everything: bool) -> Ve
         comparisons = [_Comparison(planned, results) for planned in plan.passes]
         for comparison in comparisons:
             differences += comparison.differences(everything, damaged=bool(differences))
-    rows, unrepeatable = (sum(getattr(c, name) for c in comparisons) for name in ("rows", "unrepeatable"))
+    rows, unrepeatable = sum(each.rows for each in comparisons), sum(each.unrepeatable for each in comparisons)
     checked = f"Checked every checksum, the weights and the samples, and recomputed {rows:,} samples' tensors."
     if unrepeatable:
         checked += f" {unrepeatable} tensors depend on their batch or on chance, and were not compared."
@@ -74,9 +74,7 @@ def _as_it_ran(run: Run, stored: RunResults) -> Run:
     for name in provenance.get("supplied", ()):
         if name in stand_ins and not stand_ins[name][1]:
             raise BadInput(f"The {name} was a Python object given to hookrun.run. Name it with {stand_ins[name][0]}.")
-    if provenance.get("weights") == "random" and config.model.pretrained == "auto":
-        config = replace(config, model=replace(config.model, pretrained=False))
-    return replace(run, index=stored.index, config=config)
+    return replace(run, index=stored.index, config=with_its_weights(config, stored))
 
 
 class _Comparison:
@@ -132,10 +130,8 @@ class _Comparison:
                         continue
                     limit = tolerance(key, self._config.precision)
                     for label, array in counterparts(key, column.values.dtype.kind == "f"):
-                        found = [(np.inf, 1.0)] * len(rows) if array is None else _gaps(column, array, rows)
-                        errors.setdefault(label, []).extend(
-                            (row, *gap, limit) for row, gap in zip(rows, found, strict=True)
-                        )
+                        found = ((row, *_gap(column, place, array, row), limit) for place, row in enumerate(rows))
+                        errors.setdefault(label, []).extend(found)
                 self.rows += len(chunk.indices)
                 bar.update(len(chunk.indices))
         self._pass.setup.release()
@@ -208,16 +204,10 @@ class _Comparison:
         )
 
 
-def _gaps(column: Column, array: Array, rows: list[int]) -> Iterator[tuple[float, float]]:
-    """`row_gap` for each row. Those of one number, of which a sweep has thousands, are taken together."""
-    ours, starts = column.values, array.starts
-    if starts is not None:
-        return (row_gap(column.row(place), array[starts[row] : starts[row + 1]]) for place, row in enumerate(rows))
-    if ours.ndim > 1 or array.ndim > 1:
-        return (row_gap(values, array[row]) for values, row in zip(ours, rows, strict=True))
-    first = min(rows)
-    pair = np.array([ours, array[first : max(rows) + 1][np.subtract(rows, first)]], np.float64)
-    finite = np.isfinite(pair)
-    pair[~finite] = 0
-    gaps = np.where(finite[0] == finite[1], np.abs(pair[0] - pair[1]), np.inf)
-    return zip(gaps.tolist(), np.abs(pair).max(0).tolist(), strict=True)
+def _gap(column: Column, place: int, array: Array | None, row: int) -> tuple[float, float]:
+    """`row_gap` between the sample at `place` in its chunk, and at `row` in the file."""
+    if array is None:
+        return np.inf, 1.0
+    if array.starts is None:
+        return row_gap(column.values[place], array[row])
+    return row_gap(column.row(place), array[array.starts[row] : array.starts[row + 1]])

@@ -9,7 +9,7 @@ import numpy as np
 
 from hookrun.common.messages import count, table, wrap
 from hookrun.report.estimates import Accuracy, Columns, Estimate
-from hookrun.store import Results, RunResults
+from hookrun.store import Results, RunResults, resolved_keys
 
 MOST_EFFECTS = 10
 ESTIMATE_NOTE = "gradient times change, not a run of the edited model. It can miss a large effect."
@@ -68,7 +68,7 @@ def _effect(run: RunResults, keys: dict[str, Any], columns: Columns) -> Effect |
             gap = source.astype(np.float64) - before
             both = np.isfinite(change + gap)
             share = float(change[both].sum() / gap[both].sum())
-    is_estimate = bool(run.provenance.get("job", {}).get("config", {}).get("edit.estimate"))
+    is_estimate = bool(resolved_keys(run).get("edit.estimate"))
     accuracy = None if is_estimate else columns.accuracy(run)
     unedited = Estimate.of(before), share, accuracy, columns.accuracy(run, "prediction_unedited")
     return Effect(run, keys, Estimate.of(change), *unedited, is_estimate)

@@ -16,8 +16,8 @@ from hookrun.common.montage import ACROSS, montage, shown_slices
 from hookrun.common.records import MASKS, SEQUENCES
 from hookrun.common.verdicts import module_name
 from hookrun.report.windows import Tiling, covers, find_tiling
-from hookrun.store import Array, RunResults
-from hookrun.store.arrays import resize_axis
+from hookrun.store import Array, RunResults, resolved_keys
+from hookrun.store.resizing import resize_axis
 
 Floats = NDArray[np.float32]
 
@@ -330,7 +330,7 @@ def axis_names(array: Array) -> list[str]:
 
 def position_choice(run: RunResults) -> str:
     """The run's `positions=`. Empty if it keeps all."""
-    choice = str(run.provenance.get("job", {}).get("config", {}).get("positions", "all"))
+    choice = str(resolved_keys(run).get("positions", "all"))
     return "" if choice == "all" else printable(choice)
 
 

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from importlib import resources
@@ -15,7 +14,7 @@ from markupsafe import Markup
 
 import hookrun
 from hookrun.common.messages import RunLabels, count, printable_lines, some
-from hookrun.errors import BadInput, RunFailed
+from hookrun.errors import BadInput
 from hookrun.report.charts import effect_charts, lens_charts
 from hookrun.report.effects import edit_effects, effect_notes, effect_table, estimate_note
 from hookrun.report.estimates import Columns
@@ -26,8 +25,10 @@ from hookrun.report.terminal import by_cause, untrained_models
 from hookrun.report.units import unit_data
 from hookrun.report.viewer import target_name, viewer_data
 from hookrun.store import Results
+from hookrun.store.disk import replacing
 
 _SIGNATURE = b'<meta name="generator" content="hookrun'
+_FOR_PROGRAMS = ("job", "outline", "swept")  # of the provenance
 _MOST_RUNS = 500
 _MOST_CHARACTERS = 4000
 _MOST_PROVENANCE_ROWS = 200
@@ -39,17 +40,10 @@ def write_page(results: Results, path: Path, *, overwrite: bool = False) -> None
         raise BadInput(f"Cannot write the page to {path}. Give -o the name of a file, in a folder that exists.")
     if path.exists() and path.samefile(results.path):
         raise BadInput(f"{path} is the results file itself. Name another file with -o.")
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with replacing(path) as draft:
         if path.exists() and not overwrite and not _is_page(path):
             raise BadInput(f"{path} exists, and is not a hookrun page. Name another file with -o, or pass --overwrite.")
-        unfinished.write_text(render_page(results), "utf-8")
-        unfinished.replace(path)
-    except OSError as error:
-        raise RunFailed(f"Cannot write {path}: {error.strerror}. Name another place with -o.") from None
-    finally:
-        if unfinished.exists():
-            unfinished.unlink()
+        draft.write_text(render_page(results), "utf-8")
 
 
 def _is_page(path: Path) -> bool:
@@ -117,9 +111,7 @@ def _as_text(value: Any) -> Any:
 
 def provenance_table(provenance: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Nested provenance as dotted names, each with its value."""
-    shown = {
-        name: value for name, value in provenance.items() if name not in ("job", "outline", "swept")
-    }  # for programs
+    shown = {name: value for name, value in provenance.items() if name not in _FOR_PROGRAMS}
     return list(_flatten(shown, ""))[:_MOST_PROVENANCE_ROWS]
 
 

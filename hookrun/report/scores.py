@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hookrun.common.messages import count, some
 from hookrun.report.estimates import Estimate
 from hookrun.report.maps import resolution
-from hookrun.store import Array, RunResults
+from hookrun.store import Array, RunResults, resolved_keys
 
 CURVES = {"deletion": -1, "insertion": 1}  # the side of a random order's area on which a faithful map's lies
 _MOST_METRICS = 2000
@@ -56,7 +56,7 @@ class Scores:
     @property
     def more_steps(self) -> str:
         """The override that takes as many steps as are needed, or more than that could take."""
-        options = self.run.provenance.get("job", {}).get("config", {}).get("attribution_options", {})
+        options = resolved_keys(self.run).get("attribution_options", {})
         steps = options.get(self.method, {}).get("steps", 50)
         more = 4096 if steps == "auto" else "auto" if steps < 1024 else 4 * steps
         return f"attribution_options.{self.method}.steps={more}"
@@ -123,8 +123,7 @@ def verdicts(scores: Sequence[Scores]) -> Iterator[str]:
 
 def _conditions(row: Scores) -> dict[str, str]:
     """What two maps must share for their gains to be compared."""
-    provenance = row.run.provenance
-    config = provenance.get("job", {}).get("config", {})
+    provenance, config = row.run.provenance, resolved_keys(row.run)
     edit = {key: value for key, value in config.items() if key.startswith("edit.")}
     return {
         "resolution": row.resolution,

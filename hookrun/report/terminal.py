@@ -17,7 +17,7 @@ MOST_ROWS = 40
 _MOST_RUNS = 12
 _MOST_FIXES = 3
 _FIRED_NOTES = {"repaired": "repaired", "warning": "with a warning"}
-OUTCOMES = ("skipped", "partial", "warning", "repaired", "fired")
+_OUTCOMES = ("skipped", "partial", "warning", "repaired", "fired")
 
 
 @dataclass
@@ -43,7 +43,7 @@ def by_cause(rows: Iterable[ReportRow]) -> list[CauseGroup]:
     for row in rows:
         key = (row.outcome, row.cause)
         groups.setdefault(key, CauseGroup(*key)).rows.append(row)
-    rank = {name: place for place, name in enumerate(OUTCOMES)}
+    rank = {name: place for place, name in enumerate(_OUTCOMES)}
     return sorted(groups.values(), key=lambda group: (rank.get(group.outcome, -1), -len(group.rows)))
 
 
@@ -80,11 +80,10 @@ def report_lines(results: Results, *, everything: bool = False) -> Iterator[str]
     for group in groups:
         if group.cause:
             yield from _explain(group, sweep, everything)
-    for run in results.runs[:1]:
-        if run.unreadable:
-            yield ""
-            names = some(name for name, _ in run.unreadable.values())
-            yield from wrap(f"Left out, as unreadable: {count(len(run.unreadable), 'sample')} ({names}).")
+    if results.runs and (unreadable := results.runs[0].unreadable):
+        yield ""
+        names = some(name for name, _ in unreadable.values())
+        yield from wrap(f"Left out, as unreadable: {count(len(unreadable), 'sample')} ({names}).")
     yield ""
     if untrained := untrained_models(results.runs):
         yield from wrap(f"RANDOM WEIGHTS in {some(untrained)}: the values say nothing about a trained model.")

@@ -22,7 +22,7 @@ from hookrun.report.maps import (
     shown_rows,
     token_column,
 )
-from hookrun.store import RunResults
+from hookrun.store import RunResults, resolved_keys
 
 _PAGE_BYTES = 6_500_000
 _READ_BYTES = 1 << 30
@@ -138,7 +138,7 @@ def target_name(run: RunResults) -> str:
     """What the run's gradients are of, in a few words."""
     if "target" in run.provenance.get("supplied", ()):
         return "your own function"
-    target = run.provenance.get("job", {}).get("config", {}).get("target", "")
+    target = resolved_keys(run).get("target", "")
     if isinstance(target, int):
         return class_name(run, "output_names", np.int64(target))
     return _TARGETS.get(target) or short(target)

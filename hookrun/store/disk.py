@@ -7,11 +7,14 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
+
+from hookrun.errors import RunFailed
 
 Result = TypeVar("Result")
 
@@ -62,6 +65,20 @@ def load_json(path: Path) -> Any:
         return json.loads(when_free(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """For what `-o` names: a draft with the same suffix, which takes the path's place if the block ends well."""
+    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    except OSError as error:
+        raise RunFailed(f"Cannot write {path}: {error.strerror or error}. Name another place with -o.") from None
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()
 
 
 def prove_room(path: Path, used: int, length: int) -> None:

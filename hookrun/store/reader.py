@@ -1,4 +1,4 @@
-"""`hookrun.open`: a results file's runs, report and layers, and the check of its rows against their checksums."""
+"""`hookrun.open`: a results file's runs, report and layers."""
 
 import json
 import os
@@ -8,19 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from hookrun.common.messages import RunLabels, count, did_you_mean, log
 from hookrun.common.patterns import BY_TYPE, match_names, match_types
 from hookrun.common.records import INDEX_GROUPS
 from hookrun.common.verdicts import ReportRow, escaped, module_name
 from hookrun.errors import BadInput
-from hookrun.store.arrays import Array, NotStored, Tensors, read_columns
-from hookrun.store.segments import checksums as crc_by_sample
+from hookrun.store.array import NotStored
+from hookrun.store.arrays import Tensors
+from hookrun.store.damage import damaged_rows
 from hookrun.store.source import ResultsFile
-from hookrun.store.tables import stack_runs, swept_values
-
-_READ_BYTES = 64 << 20
+from hookrun.store.tables import read_columns, stack_runs, swept_values
 
 
 class RunResults:
@@ -124,7 +121,7 @@ class RunResults:
     @cached_property
     def _settings(self) -> dict[str, set[str]]:
         """By key, the ways to write its value: as typed, and as it was resolved."""
-        resolved = self.provenance.get("job", {}).get("config", {})
+        resolved = resolved_keys(self)
         resolved = {**resolved, "hook": list(resolved["hook"])} if "hook" in resolved else resolved
         settings: dict[str, set[str]] = {}
         for text in (*self.overrides, *(f"{key}={value}" for key, value in resolved.items())):
@@ -335,7 +332,7 @@ class Results:
 
     def damaged_rows(self) -> Iterator[tuple[str, int]]:
         """Reads every tensor, and yields the dataset and the row wherever a checksum fails or the tensor is gone."""
-        return _damaged_rows(self._source, [run.index for run in self.runs])
+        return damaged_rows(self._source, [run.index for run in self.runs])
 
 
 def open_results(path: str | os.PathLike[str]) -> Results:
@@ -355,42 +352,13 @@ def open_results(path: str | os.PathLike[str]) -> Results:
     return Results(Path(path).expanduser())
 
 
+def resolved_keys(run: RunResults) -> dict[str, Any]:
+    """The values of the keys that can change a run's tensors, by their dotted names."""
+    keys: dict[str, Any] = run.provenance.get("job", {}).get("config", {})
+    return keys
+
+
 def _plain(override: str) -> str:
     """An override without the marks that can be typed in several ways."""
     bare = re.sub(r"""^\++|[\s'"\[\]]""", "", override)
     return re.sub(r"\b(True|False)\b", lambda word: word[0].lower(), bare.replace("=None", "=null"))
-
-
-def _damaged_rows(source: ResultsFile, runs: Iterable[int]) -> Iterator[tuple[str, int]]:
-    seen = set()  # runs share datasets
-    for base in (f"runs/{index}" for index in runs):
-        for group in source.names(f"{base}/checksums"):
-            for name, checksums in Tensors(source, f"{base}/checksums/{group}").items():
-                path = f"{base}/{group}/{name}"
-                address = source.address(path)
-                if address is None or address not in seen:
-                    seen.add(address)
-                    yield from ((path, row) for row in _failing_rows(source, path, checksums))
-
-
-def _failing_rows(source: ResultsFile, path: str, checksums: Array) -> Iterator[int]:
-    """The samples whose CRC-32 is not the stored one: all of them, if the dataset is gone or has another length."""
-    dataset, count = source.find(path), len(checksums)
-    try:
-        starts = Array(source, path).starts if getattr(dataset, "shape", ()) else None
-    except BadInput:  # the counts of tokens are damaged
-        dataset = starts = None
-    if (getattr(dataset, "shape", ())[:1] if starts is None else (len(starts) - 1,)) != (count,):
-        yield from range(count)
-        return
-    step = 1 if dataset.chunks else max(1, _READ_BYTES * count // max(1, dataset.nbytes))
-    for start in range(0, count, step):
-        expected = checksums[start : start + step]
-        ends = np.arange(start, start + len(expected) + 1) if starts is None else starts[start : start + step + 1]
-        try:
-            rows = dataset[ends[0] : ends[-1]]
-        except OSError:  # a compressed row that no longer inflates
-            yield from range(start, start + len(expected))
-            continue
-        actual = np.array(crc_by_sample(rows, None if starts is None else np.diff(ends)), np.uint32)
-        yield from (start + np.flatnonzero(actual != expected)).tolist()

@@ -7,13 +7,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hookrun.common.records import SEQUENCES
 from hookrun.common.schema import Trait, keys_with
-from hookrun.errors import BadInput
+from hookrun.errors import optional
+from hookrun.store.array import Array
 
 Columns = dict[str, NDArray[Any]]
 
 _NAMES = keys_with(Trait.NAME | Trait.NAME_LIST | Trait.PATH)
 _WORDS = {"true": True, "false": False, "null": None}
+
+
+def is_by_sample(array: Array) -> bool:
+    """Whether `array.row(i)` is of sample i. A summary's is not, nor a list of class names."""
+    return array.axes[0] in ("sample", *SEQUENCES)
+
+
+def read_columns(tensors: Mapping[str, Array], known: dict[int | None, NDArray[Any] | None]) -> Columns:
+    """The arrays that have a row for each sample. `known` holds those read before, which runs may share."""
+    columns = {}
+    for name, array in tensors.items():
+        if (address := array.address) not in known:
+            is_sizes = name.endswith("_shape") and name.removesuffix("_shape") in tensors and array.ndim > 1
+            known[address] = _cells(array) if is_by_sample(array) and not is_sizes else None
+        if (column := known[address]) is not None:
+            columns[name] = column
+    return columns
+
+
+def _cells(array: Array) -> NDArray[Any]:
+    if array.ndim == 1 and array.starts is None:
+        return np.asarray(array)
+    return np.fromiter(map(array.row, range(array.samples)), object, array.samples)
 
 
 def swept_values(overrides: Sequence[Sequence[str]], declared: Iterable[str] = ()) -> dict[str, list[Any]]:
@@ -38,18 +63,10 @@ def _value(key: str, text: str) -> Any:
 
 def stack_runs(keys: Mapping[str, Sequence[Any]], runs: Sequence[Columns]) -> Any:
     """A `DataFrame` with a row for each run and sample. A column that has a key's name becomes `samples/<name>`."""
-    pandas = import_pandas()
+    pandas = optional("pandas")
     lengths = [len(next(iter(columns.values()), ())) for columns in runs]
     table = {key: pandas.Series(values).repeat(lengths).reset_index(drop=True) for key, values in keys.items()}
     for name in {name: None for columns in runs for name in columns}:
         parts = [run[name] if name in run else np.full(rows, np.nan) for run, rows in zip(runs, lengths, strict=True)]
         table[f"samples/{name}" if name in keys else name] = np.concatenate(parts)
     return pandas.DataFrame(table)
-
-
-def import_pandas() -> Any:
-    try:
-        import pandas
-    except ImportError:
-        raise BadInput("This needs pandas: pip install pandas") from None
-    return pandas
