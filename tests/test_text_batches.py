@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hookrun.capturing import replay
-from hookrun.runner import fast
+from hookrun.runner import fast, pacing
 from hookrun.runner.grouping import Grouping
 from hookrun.tensors.batch import Sample
 
@@ -29,8 +29,8 @@ def test_batches_hold_like_lengths_within_the_budget():
 def test_a_language_model_stops_early_keeps_no_cache_and_gives_each_text_its_own(record, text_models, monkeypatch):
     model = transformers.AutoModelForCausalLM.from_pretrained(text_models["gpt2"])
     tokenizer, seen = transformers.AutoTokenizer.from_pretrained(text_models["gpt2"]), []
-    monkeypatch.setattr(fast, "_CPU_TOKENS", 64)
-    monkeypatch.setattr(fast, "_WORTH_REWRITING", 0)
+    monkeypatch.setattr(pacing, "_CPU_TOKENS", 64)
+    monkeypatch.setattr(fast, "WORTH_REWRITING", 0)
     monkeypatch.setattr(fast, "_mkl_is_slow", lambda: True)
     model.lm_head.register_forward_hook(lambda *_: seen.append(model.config.use_cache))
     keys = {"layers": "transformer.h.0", "hook": "forward", "audit": "none", "device": "cpu"}
@@ -45,7 +45,7 @@ def test_a_language_model_stops_early_keeps_no_cache_and_gives_each_text_its_own
 
 
 def test_the_last_block_computes_only_the_last_token(record, text_models, monkeypatch):
-    monkeypatch.setattr(fast, "_WORTH_REWRITING", 0)
+    monkeypatch.setattr(fast, "WORTH_REWRITING", 0)
     monkeypatch.setattr(replay, "_WORTH_COMPARING", 0)
     keys = {"model.name": text_models["gpt2"], "layers": "transformer.h.*", "hook": "forward", "reduce": "last"}
     quick, plain = record("hf", TEXTS, **keys), record("hf", TEXTS, **keys, **{"modes.fast_path": True})
@@ -56,7 +56,7 @@ def test_the_last_block_computes_only_the_last_token(record, text_models, monkey
 
 
 def test_gradients_are_the_same_through_the_rewrites(record, text_models, monkeypatch):
-    monkeypatch.setattr(fast, "_WORTH_REWRITING", 0)
+    monkeypatch.setattr(fast, "WORTH_REWRITING", 0)
     monkeypatch.setattr(fast, "_mkl_is_slow", lambda: True)
     keys = {"model.name": text_models["gpt2"], "layers": "transformer.drop", "audit": "none", "device": "cpu"}
     quick, plain = record("hf", TEXTS, **keys), record("hf", TEXTS, **keys, **{"modes.fast_path": True})

@@ -11,6 +11,7 @@ from hookrun.capturing.forward import Function, OperationTap
 from hookrun.capturing.frames import model_line
 from hookrun.capturing.values import storage_of
 from hookrun.tensors import trees
+from hookrun.tensors.seeding import wobble
 
 DETACHES = ("detach", "detach_", "data")
 ESCAPES = ("numpy", "__array__", "tolist", "item", "__float__")
@@ -82,8 +83,7 @@ class ForceGradients(OperationTap):
             self.cuts[tensor.view_as(tensor).grad_fn] = cut
         if cut.line != self.nudged_line:
             return tensor.detach()
-        wobble = torch.arange(1, tensor.numel() + 1, device=tensor.device).sin().reshape(tensor.shape)
-        return tensor.detach() * (1 + 0.05 * wobble).to(tensor.dtype)
+        return tensor.detach() * (1 + 0.05 * wobble(tensor)).to(tensor.dtype)
 
     def _writes_state(self, name: str, args: tuple[Any, ...]) -> bool:
         """A running statistic must not join the graph, which would then outlive the batch."""

@@ -20,6 +20,7 @@ from hookrun.tensors.batch import Arguments
 TileAxes = Mapping[str, Mapping[str, int | None]]  # by layer and path: the axis along which copies of a batch lie
 _PRODUCTS = {"linear": "input weight bias", "addmm": "bias input weight"}
 _WORTH_COMPARING = 1 << 16  # weights of a linear layer
+_WORTH_SKIPPING = 0.1  # of the rows, which repays copying the others
 
 
 @dataclass
@@ -178,15 +179,23 @@ class ChangedRows(OperationTap):
         given, (before, output) = call["input"], kept
         if given.requires_grad or given.dtype != before.dtype or given.numel() % before.numel():
             return function(*args, **kwargs)
-        copies = given.reshape(-1, *before.shape)
-        differs, idle = (copies != before).any(2), self._idle.get(id(call["weight"]))
-        changed = (differs if idle is None else differs & ~idle).flatten().nonzero()[:, 0]
-        if len(changed) > 0.9 * len(copies) * len(before):
+        rows, idle = given.reshape(-1, before.shape[1]), self._idle.get(id(call["weight"]))
+        same = _unchanged(rows, before, idle)
+        if same.sum() < _WORTH_SKIPPING * len(rows):
             return function(*args, **kwargs)
-        result = output.repeat(len(copies), 1)
+        skipped, changed = same.nonzero()[:, 0], (~same).nonzero()[:, 0]
+        result = output.new_empty(len(rows), output.shape[1]).index_copy_(0, skipped, output[skipped % len(before)])
         if len(changed):
-            result[changed] = function(*(call | {"input": copies.flatten(0, 1)[changed]}).values())
+            result.index_copy_(0, changed, function(*(call | {"input": rows.index_select(0, changed)}).values()))
         return result.view(*given.shape[:-1], -1)
+
+
+def _unchanged(rows: Tensor, before: Tensor, idle: Tensor | None) -> Tensor:
+    """Flags for the rows that are idle or as they were. Most that changed show it in their first few values."""
+    places = torch.arange(len(rows), device=rows.device) % len(before)
+    same = torch.zeros_like(places, dtype=torch.bool) if idle is None else idle[places]
+    likely = ((rows[:, :8] == before[places, :8]).all(1) & ~same).nonzero()[:, 0]
+    return same.index_put_((likely,), (rows[likely] == before[places[likely]]).all(1))
 
 
 class Offsets(OperationTap):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hookrun.capturing import winograd
 from hookrun.capturing.forward import METADATA, Calls, Function, OperationTap, named_arguments
 from hookrun.capturing.frames import running_modules
 from hookrun.capturing.restore import patched
@@ -41,6 +42,7 @@ class _Layer:
     weight: Tensor
     bias: Tensor | None
     transposed: bool = False
+    is_tiled: bool = False  # it has been convolved in Winograd's way
     followers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     prepared: dict[Any, Any] = field(default_factory=dict)
 
@@ -64,9 +66,10 @@ class _Layer:
 
 
 class RewriteOptions(NamedTuple):
-    channels_last: bool
-    onednn_convolutions: bool  # with weights packed once, and the activation after them fused in
-    onednn_linear: bool
+    channels_last: bool = False
+    onednn_convolutions: bool = False  # with weights packed once, and the activation after them fused in
+    onednn_linear: bool = False
+    winograd: bool = False  # in the place of oneDNN, for the convolutions that it suits
 
 
 @dataclass
@@ -76,6 +79,7 @@ class Rewrites:
     options: RewriteOptions
     layers: dict[int, _Layer] = field(default_factory=dict)  # by the id of the weight; empty until a pass has planned
     gelus: set[str] = field(default_factory=set)  # the layers that spell out GELU's formula, operation by operation
+    fewest_tiles: int = winograd.FEWEST_TILES
 
     def planner(self) -> OperationTap:
         return _Planner(self.layers, self.gelus)
@@ -96,6 +100,7 @@ class Rewrites:
             "batch_norms_folded": folded,
             "onednn_convolutions": self.options.onednn_convolutions and len(convolutions),
             "onednn_linear": self.options.onednn_linear and len(self.layers) - len(convolutions),
+            "winograd_convolutions": sum(layer.is_tiled for layer in convolutions),
             "gelus_fused": len(self.gelus),
         }
         return {name: count for name, count in changes.items() if count}
@@ -246,26 +251,34 @@ class _Rewriter(OperationTap):
     def _compute(self, layer: _Layer, call: dict[str, Any]) -> Tensor:
         given: Tensor = call["input"]
         is_convolution, graph = layer.weight.ndim == 4, given.requires_grad and torch.is_grad_enabled()
-        followers = layer.followers if self._as_planned else []
+        options, followers = self._rewrites.options, layer.followers if self._as_planned else []
         onednn = not self._half and given.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if is_convolution:
-            onednn &= (
-                self._rewrites.options.onednn_convolutions and not graph and not isinstance(call.get("padding"), str)
-            )
+            onednn &= options.onednn_convolutions and not graph and not isinstance(call.get("padding"), str)
         else:
-            onednn &= self._rewrites.options.onednn_linear
-        followers = [(name, more) for name, more in followers if name == "batch_norm" or (onednn and not graph)]
+            onednn &= options.onednn_linear
+        by_tiles = is_convolution and onednn and options.winograd and self._suits_winograd(layer, call)
+        fuses = onednn and not graph and not by_tiles
+        followers = [(name, more) for name, more in followers if name == "batch_norm" or fuses]
         folded = any(name == "batch_norm" for name, _ in followers)
         fused: tuple[Any, ...] = ("none", [], "")
         if followers and (name := followers[-1][0]) in _ACTIVATIONS:
             fused = (_ACTIVATIONS[name], [], followers[-1][1].get("approximate", "none") if name == "gelu" else "")
-        if is_convolution:
+        if by_tiles:
+            weight, bias = layer.effective(folded)
+            layer.is_tiled = True
+            result = winograd.convolve(given, layer.cached(("tiled", folded), winograd.transformed, weight), bias)
+        elif is_convolution:
             result = self._convolve(layer, call, folded, fused if onednn else None)
         elif onednn:
             result = _linear(layer, given, fused, graph)
         else:
             result = torch.addmm(call["bias"], given, layer.weight) if layer.transposed else functional.linear(**call)
         return self._stand_in(result, followers)
+
+    def _suits_winograd(self, layer: _Layer, call: dict[str, Any]) -> bool:
+        is_many = winograd.tiles(call["input"]) >= self._rewrites.fewest_tiles
+        return is_many and winograd.suits(layer.weight, _geometry(call))
 
     def _convolve(self, layer: _Layer, call: dict[str, Any], folded: bool, fused: tuple[Any, ...] | None) -> Tensor:
         weight, bias = layer.effective(folded)
@@ -277,13 +290,17 @@ class _Rewriter(OperationTap):
                 weight = layer.cached(("last", folded), lambda: weight.contiguous(memory_format=torch.channels_last))
             call.update(input=given, weight=weight, bias=bias)
             return functional.conv2d(**call)
-        steps = [_pair(call.get(name, default)) for name, default in (("padding", 0), ("stride", 1), ("dilation", 1))]
-        geometry = (*steps, call.get("groups", 1))
         # Packed for a fixed batch size, so that the results do not depend on which batch came first.
-        size = [8, *given.shape[1:]]
+        size, geometry = [8, *given.shape[1:]], _geometry(call)
         packed = layer.cached(("packed", folded), pack_convolution, weight, geometry, size)
         result: Tensor = packed_convolution(given, packed, bias, geometry, fused)
         return result
+
+
+def _geometry(call: dict[str, Any]) -> tuple[Any, ...]:
+    """A convolution's padding, stride, dilation and groups."""
+    steps = [_pair(call.get(name, default)) for name, default in (("padding", 0), ("stride", 1), ("dilation", 1))]
+    return (*steps, call.get("groups", 1))
 
 
 def _fused(own: Function) -> Function:

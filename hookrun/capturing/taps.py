@@ -1,7 +1,7 @@
 """The taps that copy a layer's tensors, collect their gradients, and note the path through the model."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -29,6 +29,14 @@ from hookrun.tensors.batch import Arguments
 
 Wanted = Mapping[str, Collection[str]]  # the kinds of tensor to take, by layer
 _ATTENTION, _HEADS = frozenset({"attention", "attention_gradient"}), frozenset({"heads", "heads_gradient"})
+
+
+def as_wanted(sites: Iterable[tuple[str, str]]) -> Wanted:
+    """From pairs of a layer and a kind of tensor."""
+    wanted: dict[str, set[str]] = {}
+    for layer, kind in sites:
+        wanted.setdefault(layer, set()).add(kind)
+    return wanted
 
 
 class Probe(NamedTuple):

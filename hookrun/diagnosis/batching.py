@@ -50,7 +50,7 @@ class BatchAxisCheck:
 
     def __init__(self, dry: DryRuns, trials: Trials, ops: OpTrace, declared_axes: Sequence[str]) -> None:
         self._dry, self._trials, self._ops, self._tolerance = dry, trials, ops, 10 * dry.rounding
-        self._masks_alone = [dry.batch([example]).masks for example in dry.examples]
+        self._masks_alone = [dry.batch([example]).masks for example in trials.examples]
         self._namer = AxisNamer.of(dry, ops.sizes, trials.following.grids_move, declared_axes)
         volume = find_volume(dry.examples[0], ops.sizes)
         self._volume_namer = volume and VolumeNamer(volume, dry.examples[0], ops.sizes, trials.varied)

@@ -107,7 +107,7 @@ def _run_as_it_came(dry: DryRuns, no_grad: bool | str, differentiates: bool) -> 
     keep_graph = graph and (no_grad is False or not usual)
     if graph and not keep_graph:
         try:
-            dry.run(samples[: 1 + dry.layers.model.training], Repairs())
+            dry.as_it_came(samples[: 1 + dry.layers.model.training])
         except ModelRaised:  # as when it adds a tensor hook, or takes a gradient of its own
             keep_graph = True
     repairs = Repairs(keep_graph=keep_graph)

@@ -49,8 +49,11 @@ class DryRuns:
     @contextmanager
     def keeping_parameters(self) -> Iterator[None]:
         """Each session within the block starts from the parameters' present values, and so does what follows it."""
-        with undoing_writes(self.layers.model) as undo, patched(self, "undo_writes", undo):
-            yield
+        try:
+            with undoing_writes(self.layers.model) as undo, patched(self, "undo_writes", undo):
+                yield
+        finally:
+            vars(self).pop("_first_output", None)  # which lies on the device
 
     @cached_property
     def hook_variables(self) -> list[object]:
@@ -85,6 +88,16 @@ class DryRuns:
         """One pass in a session of its own."""
         with self.session(graph or repairs.keep_graph):
             return forward(self.layers, self.batch(samples), [repairs, *taps])
+
+    def as_it_came(self, samples: Sequence[Sample]) -> Any:
+        """The output with no tap, no repair and no graph. That of the first example alone is made once."""
+        if len(samples) == 1 and samples[0] is self.examples[0]:
+            return self._first_output
+        return self.run(samples, Repairs()).output
+
+    @cached_property
+    def _first_output(self) -> Any:
+        return trees.map_tensors(Tensor.clone, self.run(self.examples[:1], Repairs()).output)
 
     def moved(self, output: Any, reference: Any, samples: Sequence[Sample]) -> float:
         """How far an output is from the reference, or 0 within rounding. Padded positions do not count."""

@@ -25,6 +25,7 @@ class DiagnosisRequest:
     sum_if_no_logits: bool = False
     stores_target: bool = False  # also where no gradient is taken
     keeps_batch: bool = False  # the user chose the batch, so samples that it couples stay together
+    brief: bool = False  # two examples serve where nothing is amiss, since passes are dear and the audit will follow
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from hookrun.diagnosis.ops import OpTrace, PlainRun
 from hookrun.errors import explain
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments, Sample
+from hookrun.tensors.seeding import wobble
 from hookrun.tensors.targets import Readout
 
 SAVED_COPIES = Finding("backward_fails", "The model edits a tensor that its backward needs; copies were saved instead.")
@@ -161,7 +162,10 @@ class _GradientCheck:
     def findings(self, keys: Sequence[Key], ops: OpTrace) -> Iterator[tuple[Key, Finding]]:
         """`keys` are the gradients of the float tensors that these samples give."""
         watching = [] if ops.uses_multihead else [self._tensor_hooks]  # which would close torch's fast path
-        reference = self.dry.run(self.samples, self.repairs).output
+        is_repaired = self.repairs.keep_graph or self.repairs.describe().keys() - {"checkpoints_off"}
+        reference = (
+            self.dry.run(self.samples, self.repairs).output if is_repaired else self.dry.as_it_came(self.samples)
+        )
         try:
             gradients, found = self._measure(reference, watching)
         except ModelRaised:
@@ -355,5 +359,4 @@ class _GradientCheck:
 def _nudge(scale: float, plain: Unwrapped) -> Tensor:
     """Unevenly, and at its largest by more than any rounding, threshold or argmax after it can hide."""
     tensor = plain.data
-    wobble = torch.arange(1, tensor.numel() + 1, device=tensor.device).square().sin().reshape(tensor.shape)
-    return tensor + (scale * wobble * (1 + tensor.detach().abs().nan_to_num(0, 0, 0).mean())).to(tensor.dtype)
+    return tensor + (scale * wobble(tensor) * (1 + tensor.detach().abs().nan_to_num(0, 0, 0).mean())).to(tensor.dtype)

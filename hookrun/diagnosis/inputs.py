@@ -20,6 +20,7 @@ from hookrun.tensors.batch import MAIN, Sample, named_masks, rows_axis
 from hookrun.tensors.inputs import Input, Marks, stripped
 
 _MOST_TRIES = 12
+_WAYS = tuple(product((1, 2), (False, True)))  # to run a sample: how many copies of it, and whether with a graph
 _SHORTEST_SIGNAL = 64  # a vector of fewer floats is taken for features
 
 
@@ -213,22 +214,20 @@ class _Search:
 
     def _run(self, sample: Sample) -> tuple[dict[str, Tensor] | None, int]:
         """The output, or None if the model raised, and how many of its modules returned."""
-        count, graph = self._way_to_run()
+        output, progress = self._run_in(sample, *self._way or _WAYS[0])
+        if output is None and self._way is None:  # the model may not take the example in that way either
+            ways = (way for way in _WAYS if self._run_in(self._example, *way)[0] is not None)
+            self._way = next(ways, _WAYS[0])
+            return (output, progress) if self._way == _WAYS[0] else self._run(sample)
+        self._way = self._way or _WAYS[0]
+        return output, progress
+
+    def _run_in(self, sample: Sample, count: int, graph: bool) -> tuple[dict[str, Tensor] | None, int]:
         returned: list[None] = []
         with register_module_forward_hook(lambda *_: returned.append(None)), suppress(ModelRaised, BadInput):
             output = self._dry.run([sample] * count, Repairs(), graph=graph).output
             return {path: unwrap(leaf).copy().tensor for path, leaf in trees.leaves(output).items()}, len(returned)
         return None, len(returned)
-
-    def _way_to_run(self) -> tuple[int, bool]:
-        """A batch size and a graph mode in which the model takes the example as it is."""
-        for count, graph in product((1, 2), (False, True)):
-            with suppress(ModelRaised):
-                if self._way is None:
-                    self._dry.run([self._example] * count, Repairs(), graph=graph)
-                    self._way = count, graph
-        self._way = self._way or (1, False)
-        return self._way
 
 
 def is_flags(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -55,9 +56,14 @@ def find_samples(
     """Run the examples alone and together, and compare. A sample run alone is the truth."""
     ops, reads_target = plain.ops, differentiates or request.stores_target
     functions = {_target_key(n): r for n, r in enumerate(readouts) if callable(r.target) and reads_target}
-    trials = Trials(dry, wanted, repairs, ops, functions)
-    check, values = BatchAxisCheck(dry, trials, ops, request.axes), trials.values()
-    found = {key: check.locate(key, value) for key, value in values.items()}
+    may_reorder = cache(partial(_may_reorder, dry, plain, repairs))
+    for brief in (request.brief and not may_reorder(), False):
+        trials = Trials(dry, wanted, repairs, ops, functions, brief)
+        check, values = BatchAxisCheck(dry, trials, ops, request.axes), trials.values()
+        found = {key: check.locate(key, value) for key, value in values.items()}
+        is_amiss = any(each.has("samples_coupled") or each.reordered for each in found.values())
+        if not trials.is_brief or (trials.accepts_batch_of_one and not is_amiss):
+            break
     taken = {key: each for key, each in found.items() if key.layer}
     read = [
         _outputs_read(number, readout, found, values) if (reads_target or not wanted) and readout.exists else []
@@ -75,7 +81,7 @@ def find_samples(
         draws=trials.draws,
         keeps_state=trials.keeps_state,
         data_dependent=ops.data_dependent,
-        may_reorder=not alone and _may_reorder(dry, plain, repairs),
+        may_reorder=not alone and may_reorder(),
         shuffled=_shuffled(dry, ops, wanted),
     )
     if batching.needs_batch_of_one:  # a model that loops over its batch makes calls that no sample has
@@ -115,13 +121,13 @@ def find_samples(
 def _leads_with_summary(dry: DryRuns, trials: Trials, found: dict[Key, BatchAxis]) -> bool:
     """What makes a class token: every text starts with it, and yet its values differ from one to the next."""
     main = next((each for each in dry.inputs if each.name == MAIN), None)
-    if main is None or len(trials.singles) != len(dry.examples):
+    if main is None or len(trials.singles) != len(trials.examples):
         return False
     path, (axis, *_) = next(iter(main.axes.items()))
     starts = [each.by_path[path].select(axis, main.margins(each)[0]) for each in dry.examples]
     if starts[0].is_floating_point() or not all(torch.equal(starts[0], other) for other in starts):
         return False
-    masks = [dry.batch([example]).masks for example in dry.examples]
+    masks = [dry.batch([example]).masks for example in trials.examples]
     for key, each in found.items():
         layout, axes = each.layout, each.layout.axes
         if each.steady and not each.has("random") and [follows.input for follows in axes.follows] == [MAIN]:

@@ -39,16 +39,27 @@ class Together(NamedTuple):
 
 
 class Trials:
-    """`functions` are the targets that the user wrote, whose values count as tensors too."""
+    """`functions` are the targets that the user wrote, whose values count as tensors too.
+
+    `brief` leaves out the second call, the third example and the unlike companion, unless the first call draws a
+    number or leaves something in the model.
+    """
 
     def __init__(
-        self, dry: DryRuns, wanted: Wanted, repairs: Repairs, ops: OpTrace, functions: Mapping[Key, Readout]
+        self,
+        dry: DryRuns,
+        wanted: Wanted,
+        repairs: Repairs,
+        ops: OpTrace,
+        functions: Mapping[Key, Readout],
+        brief: bool = False,
     ) -> None:
         self._dry, self._wanted, self._repairs = dry, wanted, repairs
         self._functions: Mapping[Key, Readout] = {}
         self.returned: list[tuple[CallName, ...]] = []  # the order of calls in each run
         self.draws = self.keeps_state = False
-        examples = dry.examples
+        examples, companion = dry.examples, _of_other_lengths(dry)
+        self.is_brief = brief and companion is not None
         self._bare = stripped(examples[0], dry.inputs) if dry.strips else examples[0]
         self.count = 1  # how many copies of a sample stand for that sample alone
         if not (twice := self._twice(examples[:1])):
@@ -58,13 +69,14 @@ class Trials:
         self.output_follows = self._output_follows()
         self._functions = {key: replace(each, follows=self.output_follows) for key, each in functions.items()}
 
+        self.examples = examples = [examples[0], companion] if self.is_brief and companion else examples
         firsts = [self._first] if self.count == 1 and not functions else []
         attempts = (self._attempt([sample]) for sample in examples[len(firsts) :])
         self.singles = [*firsts, *(values for values in attempts if values is not None)]
         self.accepts_batch_of_one = len(self.singles) == len(examples)
         self.batches: dict[tuple[int, ...], Together] = {}
         self.runs_batched = True
-        for order in ORDERS:
+        for order in ORDERS[1:2] if self.is_brief else ORDERS:
             if order != ORDERS[-1] or self.draws or ops.data_dependent or not self.accepts_batch_of_one:
                 together = self._together([examples[index] for index in order])
                 self.runs_batched &= together is not None
@@ -114,7 +126,7 @@ class Trials:
     @cached_property
     def beside_unlike(self) -> Together | None:
         """The first example, with a companion of quite another range."""
-        companion = unlike(self._dry.examples[1])
+        companion = None if self.is_brief else unlike(self._dry.examples[1])
         orders = len(self.returned)
         together = self._together([self._dry.examples[0], companion], functions=False) if companion else None
         del self.returned[orders:]
@@ -169,6 +181,11 @@ class Trials:
             state = ModelState(dry.layers.model)
             first = self._take(samples, {})
             self.draws |= state.restore_generators()
+            if self.is_brief and not (self.draws or state.restore() | dry.undo_writes(False)):
+                return first, second
+            if self.is_brief:  # and the state that the second call is to meet is gone
+                self.is_brief = False
+                return self._twice(samples)
             self.keeps_state = True  # if the second call raises
             with seeded(dry.seed, dry.device):
                 self._take(samples, second)
@@ -184,6 +201,13 @@ class Trials:
             self._take([sample] * self.count, values, sizes, functions=False)
             return Trial(values, sizes, completed=True)
         return Trial(values, sizes, completed=False)
+
+
+def _of_other_lengths(dry: DryRuns) -> Sample | None:
+    """An example beside which the first has padding, or gives it, in every sequence."""
+    first, marked = dry.examples[0], [each for each in dry.inputs if each.is_marked]
+    others = reversed(dry.examples[1:])
+    return next((o for o in others if all(each.real(o).sum() != each.real(first).sum() for each in marked)), None)
 
 
 def _differs(ours: Values, theirs: Values, key: Key, limit: float) -> bool:

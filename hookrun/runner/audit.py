@@ -23,6 +23,7 @@ from hookrun.runner.engine import Engine
 from hookrun.runner.setup import Setup
 from hookrun.runner.strategy import Strategy
 from hookrun.tensors.batch import Batch, Sample
+from hookrun.tensors.seeding import wobble
 
 Group = TypeVar("Group")
 Rows = dict[tuple[int, Key], Tensor]  # one sample's tensors, by variant and key
@@ -137,6 +138,7 @@ class Audit:
         some = draws.sample(
             [*edits], min((32 if _is_small(self._setup, self._diagnosis) else 1) + len(edits) // 48, len(edits))
         )
+        places = places if _is_small(self._setup, self._diagnosis) else [draws.choice(places)]  # each costs two passes
         return {edit: [draws.choice(places)] for edit in some}
 
     def check_edit(
@@ -299,8 +301,7 @@ def _shaken(shake: int, tensor: Tensor) -> Tensor:
     """Off by a few roundings. A gradient that this moves as far as its batch did is all rounding."""
     if not tensor.is_floating_point() or tensor.layout != torch.strided:
         return tensor
-    wobble = torch.arange(tensor.numel(), device=tensor.device).mul(shake).square().sin().reshape(tensor.shape)
-    shaken = tensor + (tensor * wobble * 4 * torch.finfo(tensor.dtype).eps).to(tensor.dtype)
+    shaken = tensor + (tensor * wobble(tensor, shake) * 4 * torch.finfo(tensor.dtype).eps).to(tensor.dtype)
     return torch.where(tensor == tensor.round(), tensor, shaken)  # flags and counts stay
 
 

@@ -30,9 +30,7 @@ def make_baseline(choice: str | float, function: ModelFunction, setup: Setup, em
         if len(dims := function.axes.index("height", "width")) != 2:
             raise BadInput(f"{_KEY}=blur is for pictures. For text, use pad or mask.")
         return blurred(point, dims)
-    if (_KEY, choice) not in setup.derived:
-        setup.derived[_KEY, choice] = _read(choice, setup)
-    tensor: Tensor = setup.derived[_KEY, choice]
+    tensor = setup.once((_KEY, choice), lambda: _read(choice, setup))
     try:
         return tensor.to(point).expand(1, *point.shape[1:]).expand_as(point)
     except RuntimeError:

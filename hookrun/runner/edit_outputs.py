@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from hookrun.capturing.layers import Layers
-from hookrun.capturing.taps import Wanted
+from hookrun.capturing.taps import Wanted, as_wanted
 from hookrun.common.causes import Finding, skips
 from hookrun.common.records import Column, Findings, Key, gradient_key
 from hookrun.common.schema import Config
@@ -42,11 +42,9 @@ class EditSizes(Output):
         return ("edit",)
 
     def needs(self, setup: Setup) -> Wanted:
-        wanted: dict[str, set[str]] = {}
-        for layer, kind in self.edit.sites():
-            wanted.setdefault(layer, set()).add(kind)
-            wanted[layer].update([gradient_key(Key(layer, 0, kind)).name] if self.edit.estimate else [])
-        return wanted
+        sites = [*self.edit.sites()]
+        gradients = [(layer, gradient_key(Key(layer, 0, kind)).name) for layer, kind in sites if self.edit.estimate]
+        return as_wanted([*sites, *gradients])
 
     def demands(self, config: Config) -> Demands:
         return _WHOLE_PASS
@@ -253,7 +251,7 @@ def plan_edits(outputs: Sequence[Output], setup: Setup, diagnosis: Diagnosis) ->
     """What the pass's edits need beside the unedited model's tensors. Refuses a sample that one cannot be made in."""
     edits = [*dict.fromkeys(output.edit for output in outputs if isinstance(output, EditSizes))]
     recorded = [o for o in outputs if o.edit and o.edit.changes and not isinstance(o, EditSizes)]
-    sources: dict[str, set[str]] = {}
+    sources: list[tuple[str, str]] = []
     lined_up: dict[str, list[Change]] = {}
     means, choices = set[Key](), set[str]()
     for change in dict.fromkeys(replace(each, unit=None, head=None) for edit in edits for each in edit.changes):
@@ -263,12 +261,11 @@ def plan_edits(outputs: Sequence[Output], setup: Setup, diagnosis: Diagnosis) ->
         if change.source:
             follows = any(diagnosis.tensors[key].layout.axes.follow("same") for key in keys)
             lined_up.setdefault(change.source, []).extend([change] if follows else [])
-            for key in keys:
-                sources.setdefault(key.layer, set()).add(key.kind)
+            sources += [(key.layer, key.kind) for key in keys]
     for choice in choices:
         setup.check_positions(choice, "edit.at")
     for source, changes in lined_up.items():
         Partners.of(setup, source).check(changes)
     lenses = {output.destination(setup.layers) for output in outputs if isinstance(output, Lens)}
     touched = frozenset(lenses.union(*(edit.layers.values() for edit in edits if not edit.estimate)))
-    return EditPlan(edits, all_needs(recorded, setup), sources, sorted(means), touched=touched)
+    return EditPlan(edits, all_needs(recorded, setup), as_wanted(sources), sorted(means), touched=touched)

@@ -1,6 +1,6 @@
 """The tap that makes edits, from what the unedited pass of a batch and that of its partners gave."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hookrun.capturing.forward import Tap
 from hookrun.capturing.replacing import Replace, ReplaceHeads
-from hookrun.capturing.taps import Wanted
+from hookrun.capturing.taps import Wanted, as_wanted
 from hookrun.capturing.values import Unwrapped
 from hookrun.common.records import Key
 from hookrun.data import load_samples
@@ -19,11 +19,13 @@ from hookrun.errors import BadInput, HookrunError, explain
 from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.edits import Change, Edit, edit_function, laid_out, position_sums, read_vector
 from hookrun.runner.engine import Engine
+from hookrun.runner.grouping import Grouping
 from hookrun.runner.partners import Partners, misaligned
 from hookrun.runner.strategy import Strategy
 from hookrun.tensors import positions
 from hookrun.tensors.axes import SampleTensor
 from hookrun.tensors.batch import Batch, Sample
+from hookrun.tensors.seeding import wobble
 from hookrun.tensors.targets import BatchView
 
 Sizes = dict[Key, Tensor]  # the squared norm of what an edit changed in each sample, by the key of its report row
@@ -93,8 +95,7 @@ class Editor:
         elif change.kind == "custom":
             values = _custom(self._derived(edit_function, change.factory), rows, batch)
         else:  # `nudge`, with which hookrun tries whether the part reaches the target
-            wobble = torch.arange(tensor[0].numel(), device=tensor.device).square().sin().reshape(tensor.shape[1:])
-            values = tensor + change.scale * wobble * (1 + tensor.abs().nan_to_num(0, 0, 0).mean())
+            values = tensor + change.scale * wobble(tensor[0]) * (1 + tensor.abs().nan_to_num(0, 0, 0).mean())
         return torch.where(change.part(rows, batch.samples), values.to(tensor.dtype), tensor)
 
     def size(self, before: Tensor, after: Tensor) -> Tensor:
@@ -155,10 +156,7 @@ class Editor:
         return _put_back(torch.cat(parts), plain, partial(layout.split, count=count * copies))
 
     def _derived(self, make: Callable[..., Any], *arguments: Any) -> Any:
-        derived, key = self._engine.setup.derived, (make.__name__, *arguments)
-        if key not in derived:
-            derived[key] = make(*arguments)
-        return derived[key]
+        return self._engine.setup.once((make.__name__, *arguments), partial(make, *arguments))
 
     def _vector(self, name: str, unit: tuple[int, ...] | None, key: Key) -> Tensor | None:
         return laid_out(read_vector(name), unit, self._diagnosis.tensors[key].layout)
@@ -197,31 +195,19 @@ class Editor:
 
 def dataset_means(engine: Engine, keys: Sequence[Key]) -> dict[Key, Tensor]:
     """Each tensor's mean over all samples and real positions, from a pass of its own over the data."""
-    wanted: dict[str, set[str]] = {}
-    for key in keys:
-        wanted.setdefault(key.layer, set()).add(key.kind)
+    setup, size, wanted = engine.setup, engine.strategy.batch_size, as_wanted((key.layer, key.kind) for key in keys)
     sums: dict[Key, tuple[Tensor, Tensor]] = {}
-    samples = engine.setup.samples
-    with closing(load_samples(samples, range(len(samples)), workers=1, ahead=2 * engine.strategy.batch_size)) as loaded:
-        for group in stacking(
-            (engine.setup.as_prompt(each) for each in loaded if isinstance(each, Sample)), engine.strategy.batch_size
-        ):
-            for first, *_ in engine.record(group, wanted=wanted):
+    indices = range(len(setup.samples))
+    with closing(load_samples(setup.samples, indices, workers=1, ahead=2 * size)) as loaded:
+        prompts = (setup.as_prompt(each) if isinstance(each, Sample) else each for each in loaded)
+        grouping = Grouping(size, accepts_one=engine.diagnosis.batching.accepts_batch_of_one)
+        for group in grouping.groups(indices, prompts, skips=True):
+            for first, *_ in engine.record(group, wanted=wanted) if isinstance(group, list) else ():
                 for key in first.tensors.keys() & keys:
                     total, count = position_sums(first.tensors[key])
                     before = sums.get(key, (0, 0))
                     sums[key] = total + before[0], count + before[1]
     return {key: total / count for key, (total, count) in sums.items()}
-
-
-def stacking(samples: Iterable[Sample], most: int) -> Iterator[list[Sample]]:
-    group: list[Sample] = []
-    for sample in samples:
-        if len(group) == most or (group and not sample.stacks_with(group[0])):
-            yield group
-            group = []
-        group.append(sample)
-    yield from [group] if group else []
 
 
 def _places(at: str, rows: SampleTensor, sample: Sample) -> list[Tensor]:

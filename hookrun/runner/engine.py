@@ -19,21 +19,22 @@ from hookrun.capturing.tail import LastRows
 from hookrun.capturing.taps import PathTrace, Recorder, Wanted
 from hookrun.capturing.torch_private import is_overwritten_saved_tensor
 from hookrun.capturing.values import Value
-from hookrun.common.causes import Finding, skips
+from hookrun.common.causes import Finding
 from hookrun.common.messages import log
 from hookrun.common.records import GRADIENT_KINDS, Key, Noted, by_key
 from hookrun.diagnosis import Diagnosis
 from hookrun.diagnosis.batching import RANDOM
 from hookrun.diagnosis.dry import difference
 from hookrun.diagnosis.gradients import SAVED_COPIES
-from hookrun.errors import HookrunError, RunFailed, SampleTooSmall, explain
+from hookrun.errors import HookrunError, RunFailed
 from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.device import RangeGuard, is_out_of_memory
+from hookrun.runner.failures import sample_failure, value_count
 from hookrun.runner.setup import Setup
+from hookrun.runner.splitting import Splitter, Unforeseen
 from hookrun.runner.stopping import WholePasses
 from hookrun.runner.strategy import Strategy
 from hookrun.tensors import positions
-from hookrun.tensors.axes import Axes, Layout, SampleTensor
 from hookrun.tensors.batch import MAIN, Batch, Sample
 from hookrun.tensors.continuations import continued, generated_input
 from hookrun.tensors.inputs import collate, stripped
@@ -44,10 +45,6 @@ _MISPLACED = Finding(
     "batch_axis", "In a later batch its rows did not follow their samples, which were then run one at a time."
 )
 _TOO_SHORT = Finding("padding_counted", "The model does not take a sample without its padding, which was left on.")
-
-
-class _Unforeseen(Exception):
-    """A batch that cannot be split into samples in the way that the dry runs showed."""
 
 
 class _Aliased(Exception):
@@ -62,11 +59,9 @@ class Engine:
         self.layers, self.placement, self.seed = setup.layers, setup.placement, setup.config.seed
         self.range_guard = RangeGuard(self.placement.half)
         self.first_samples = setup.examples[: 1 if diagnosis.batching.accepts_batch_of_one else 2]
-        findings = [target.findings for target in diagnosis.targets]
-        self._expected = [{key for key, found in each.items() if not skips(found)} for each in findings]
-        self._withheld = {key for each in findings for key, found in each.items() if _cannot_be_split(found)}
+        self.splitter = Splitter(setup, diagnosis)
         self._findings: Noted = []
-        self._smallest = min(setup.examples, key=_value_count)  # of the samples that the model has run on
+        self._smallest = min(setup.examples, key=value_count)  # of the samples that the model has run on
         self._stopping = threading.Event()
         self._undo_writes = setup.dry.undo_writes
         self._is_replica = False  # which shares torch's generators with another thread
@@ -110,7 +105,7 @@ class Engine:
                 continue
             for result in results:
                 result.findings = by_key(self._findings)
-            self._findings, self._smallest = [], min(self._smallest, *part, key=_value_count)
+            self._findings, self._smallest = [], min(self._smallest, *part, key=value_count)
             yield results
             samples = samples[len(part) :]
 
@@ -166,35 +161,30 @@ class Engine:
             drew = not self._is_replica and before != generator_states(device)
             if recorder.aliased:
                 raise _Aliased(recorder.aliased)
-            if tail and not stop and {call for call in returned if call[0] in wanted} - {*diagnosis.returned}:
+            is_foreseen = tuple(call for call in returned if call[0] in wanted) == diagnosis.returned
+            if tail and output is not None and not is_foreseen:  # a later call was given the zeros
                 raise Diverged
-            if output is not None and strategy.stop_after:
-                if stop and returned == diagnosis.returned:
-                    self._whole_passes.note(batch, stop[0])
-                elif tail:  # a later call was given the zeros
-                    raise Diverged
-                output = None
-            values, results = self._by_sample(recorder.values, batch), []
+            if stop and output is not None and is_foreseen:
+                self._whole_passes.note(batch, stop[0])
+            output = None if strategy.stop_after else output
+            values, results = self.splitter.rows(recorder.values, batch), []
             if strategy.reads_last:
                 values = {key: positions.narrowed(rows, "last", batch.samples) for key, rows in values.items()}
             for variant, facts in enumerate(diagnosis.targets):
                 result = BatchResult(batch, variant, dict(values), None, None, drew=drew, taps=taps)
                 result.path = frozenset(trace[0].steps) if trace else None
                 self._read_out(result, output, recorder, strategy.half, predicted)
-                if (
-                    isinstance(facts.readout.target, Formula)
-                    and facts.readout.is_continued
-                    and result.target is not None
-                ):
-                    self._continue(result, facts.readout.target, strategy, wanted)
+                target = facts.readout.target
+                if isinstance(target, Formula) and target.is_continued and result.target is not None:
+                    self._continue(result, target, strategy, wanted)
                 results.append(result)
         return results
 
     def _forward(self, batch: Batch, strategy: Strategy, taps: Sequence[Tap]) -> ForwardResult:
         # What the memory keeps of a convolution must be its own result, with nothing fused into it.
-        repairs, *others = self.taps(batch, strategy, fuses=not any(isinstance(tap, Memory | LastRows) for tap in taps))
+        fuses = not any(isinstance(tap, Memory | LastRows) for tap in taps)
         with self.placement.autocast(strategy.half):
-            return forward(self.layers, batch, [repairs, *sorted([*others, *taps], key=attrgetter("rank"))])
+            return forward(self.layers, batch, self.taps(batch, strategy, *taps, fuses=fuses))
 
     def after_running_out(self, tried: int) -> Strategy:
         """The strategy for batches of half the size at which memory ran out. Raises if they cannot be smaller."""
@@ -214,14 +204,14 @@ class Engine:
             self.strategy = replace(self.strategy, batch_limit=tried // 2)
         return tried > above
 
-    def taps(self, batch: Batch, strategy: Strategy, fuses: bool = True) -> list[Tap]:
-        """Those that every pass of the batch starts with."""
-        taps: list[Tap] = [strategy.repairs]
+    def taps(self, batch: Batch, strategy: Strategy, *others: Tap, fuses: bool = True) -> list[Tap]:
+        """The repairs, the shortcuts and `others`, in the order in which a pass takes them."""
+        shortcuts: list[Tap] = []
         if strategy.shortcuts and strategy.rewrites:
-            taps.append(strategy.rewrites.tap(strategy.half, fuses and self._is_like_examples(batch)))
+            shortcuts.append(strategy.rewrites.tap(strategy.half, fuses and self.splitter.is_like_examples(batch)))
         if strategy.shortcuts and strategy.head:
-            taps.append(LastPosition(strategy.head, batch.masks[generated_input(self.setup.dry.inputs).name]))
-        return taps
+            shortcuts.append(LastPosition(strategy.head, batch.masks[generated_input(self.setup.dry.inputs).name]))
+        return [strategy.repairs, *sorted([*shortcuts, *others], key=attrgetter("rank"))]
 
     @contextmanager
     def running(self, batch: Batch, graph: bool, seed_offset: int = 0) -> Iterator[None]:
@@ -267,14 +257,11 @@ class Engine:
             if facts.needs_graph:
                 more_follow = result.variant + 1 < len(self.diagnosis.targets)
                 gradients = self._gradients(recorder, target, facts.failing, half, more_follow)
-        expected = {key for key in self._expected[result.variant] if key.kind in recorder.wanted.get(key.layer, ())}
-        found = {key for key in (*recorder.values, *gradients) if key.kind in recorder.wanted[key.layer]}
-        if self._can_split(batch) and found - self._withheld != expected:
-            raise _Unforeseen
+        self.splitter.require_foreseen([*recorder.values, *gradients], recorder.wanted, batch, result.variant)
         with torch.no_grad():
             scores = None if output is None else facts.readout.scores(output, batch)
         result.scores = None if scores is None else facts.readout.class_logits(scores.detach())
-        result.tensors |= self._by_sample(gradients, batch)
+        result.tensors |= self.splitter.rows(gradients, batch)
 
     def _gradients(
         self, recorder: Recorder, target: Tensor, failing: frozenset[Key], half: bool, keep_graph: bool = False
@@ -300,7 +287,7 @@ class Engine:
             assert result.target is not None
             result.target = result.target + target.detach()
             gradients = self._gradients(recorder, target, facts.failing, strategy.half)
-            for key, rows in self._by_sample(gradients, longer.batch).items():
+            for key, rows in self.splitter.rows(gradients, longer.batch).items():
                 if (known := result.tensors.get(key)) is not None:
                     total = known.tensor + rows.tensor[tuple(map(slice, known.tensor.shape))]
                     result.tensors[key] = replace(known, tensor=total).without_padding()
@@ -316,60 +303,17 @@ class Engine:
             return replace(
                 strategy, repairs=replace(strategy.repairs, aliased=strategy.repairs.aliased | error.args[0])
             )
-        if (strategy.rewrites or strategy.head or strategy.tail) and not isinstance(error, _Unforeseen):
+        if (strategy.rewrites or strategy.head or strategy.tail) and not isinstance(error, Unforeseen):
             log.info("The model took an unforeseen path, so it runs without rewrites from here on.")
             return replace(strategy, rewrites=None, head=None, tail=frozenset())
         if is_overwritten_saved_tensor(error) and not strategy.repairs.copy_saved:
             self._findings += [
-                (key, SAVED_COPIES) for key in set().union(*self._expected) if key.kind in GRADIENT_KINDS
+                (key, SAVED_COPIES) for key in set().union(*self.splitter.expected) if key.kind in GRADIENT_KINDS
             ]
             return replace(strategy, repairs=replace(strategy.repairs, copy_saved=True))
         if len(samples) > smallest == 1:
             return replace(strategy, batch_limit=1)
-        failure = f"On the sample {samples[0].id!r} the model raised {explain(error)}."
-        if 0 < _value_count(samples[0]) < _value_count(self._smallest):
-            raise SampleTooSmall(f"{failure} {_too_small(samples[0], self._smallest)}") from error
-        raise RunFailed(failure) from error
-
-    def _is_like_examples(self, batch: Batch) -> bool:
-        return batch.shapes == self.diagnosis.model.input_shapes
-
-    def _can_split(self, batch: Batch) -> bool:
-        return len(batch) > 1 and self.diagnosis.batching.accepts_batch_of_one
-
-    def input_size(self, sample: Sample) -> tuple[int, ...]:
-        """Of the volume, the video, the picture or the sound, if the model takes one."""
-        inputs, volume = self.setup.dry.inputs, self.diagnosis.model.volume
-        if volume:
-            return volume.size(sample)
-        if picture := next((each for each in inputs if each.is_picture), None):
-            return picture.picture_size(sample)
-        return (int(inputs[0].real(sample).sum()),) if inputs and sample.over_time else ()
-
-    def _by_sample(self, values: dict[Key, Value], batch: Batch) -> dict[Key, SampleTensor]:
-        count, same_input = len(batch), self._is_like_examples(batch)
-        sizes_now, usual = (self.input_size(sample) for sample in (batch.samples[0], self.setup.dry.examples[0]))
-        zoom = [size / other for size, other in zip(sizes_now, usual, strict=True)]
-        found = {}
-        for key, (tensor, sizes, _) in values.items():
-            layout = self.diagnosis.layout(key) or self._unseen_layout(tensor, batch)
-            if key in self._withheld:
-                continue
-            if count > 1 and not layout.holds(tensor, count, exactly=same_input and sizes is None):
-                if self._can_split(batch):
-                    raise _Unforeseen
-            elif tensor.numel():  # an empty tensor means that the sample was routed elsewhere
-                found[key] = rows = layout.rows(tensor, count, batch.masks, sizes, zoom).without_padding()
-                if len(rows.masks) < len(layout.axes.follow("same", "strided")) and self._can_split(batch):
-                    raise _Unforeseen
-        return found
-
-    def _unseen_layout(self, tensor: Tensor, batch: Batch) -> Layout:
-        """Of a tensor that the dry runs did not meet. The user's names serve where no position can be padding."""
-        layout, names = Layout.guess(tensor), tuple(self.setup.config.axes or ())
-        if names and all(mask.all() for mask in batch.masks.values()):
-            return replace(layout, axes=Axes(names, positions_known=True))
-        return layout
+        raise sample_failure(error, samples[0], self._smallest) from error
 
     def _check_order(self, results: list[BatchResult], wanted: Wanted | None) -> None:
         """Where values may decide the samples' order, shapes cannot vouch for a batch, so it is run again backwards."""
@@ -386,29 +330,8 @@ class Engine:
                 misplaced.append((key, _MISPLACED))
         if misplaced:
             self._findings += misplaced
-            raise _Unforeseen
-
-
-def _value_count(sample: Sample) -> int:
-    return sum(tensor.numel() for tensor in sample.inputs)
-
-
-def _too_small(sample: Sample, smallest: Sample) -> str:
-    if "seconds" in sample.facts:
-        ours, theirs = (f"{float(each.facts['seconds']):.3g} s" for each in (sample, smallest))
-        how = f"At {ours} it is shorter than the clips that ran ({theirs} or more), and may be too short"
-    else:
-        ours, theirs = (f"{_value_count(each):,}" for each in (sample, smallest))
-        how = f"With {ours} values it is smaller than the samples that ran ({theirs} or more), and may be too small"
-    return (
-        f"{how} for the model. First remove it from the data, or replace it: "
-        "dataset.on_error=skip leaves out only what cannot be read."
-    )
+            raise Unforeseen
 
 
 def _all_tensors(results: Iterable[BatchResult]) -> Iterator[tuple[Key, Tensor]]:
     return ((key, rows.tensor) for result in results for key, rows in result.tensors.items())
-
-
-def _cannot_be_split(findings: Sequence[Finding]) -> bool:
-    return any(finding.skips and finding.cause in ("no_batch_axis", "unsplit") for finding in findings)

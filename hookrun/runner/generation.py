@@ -7,7 +7,6 @@ import inspect
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hookrun.capturing.forward import Tap, forward
+from hookrun.capturing.taps import as_wanted
 from hookrun.common.records import Column, Findings, Key
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed, explain
@@ -94,7 +94,7 @@ class Generation:
         # A frozen layer needs the unedited values of each new token too.
         caches = bool(self._cache and setup.examples[0].padding and not self._edit.frozen)
         self._ways = [_Way(together, cached) for cached in (True, False)[not caches :] for together in (True, False)]
-        self._failed: set[_Way] = setup.derived.setdefault(Generation, set())
+        self._failed = setup.once(Generation, set[_Way])
         self._most = self._settings.max_new_tokens or 0
 
     def rehearse(self) -> None:
@@ -168,8 +168,7 @@ class Generation:
     def _logits(self, batch: Batch, places: Tensor, cached: bool) -> tuple[Tensor, Any]:
         """(sample, place, token) for `places` of shape (sample, place), and the model's output."""
         engine, strategy, options = self._engine, replace(self._engine.strategy, head=None), dict[str, Any]()
-        repairs, *others = engine.taps(batch, strategy, fuses=False)
-        taps = [repairs, *sorted([*others, *self._edit_taps(batch, strategy)], key=attrgetter("rank"))]
+        taps = engine.taps(batch, strategy, *self._edit_taps(batch, strategy), fuses=False)
         if "logits_to_keep" in self._parameters and not self._edits_head(taps):
             options["logits_to_keep"], places = places.unique(return_inverse=True)
         if cached:
@@ -186,10 +185,7 @@ class Generation:
         if not edit.changes:
             return []
         if edit.frozen or edit.source:
-            touched: dict[str, set[str]] = {}
-            for layer, kind in edit.sites():
-                touched.setdefault(layer, set()).add(kind)
-            base = self._engine.run_batch(batch, strategy, wanted=touched)
+            base = self._engine.run_batch(batch, strategy, wanted=as_wanted(edit.sites()))
         return Editor(self._engine, base, strategy, self._edits.sources).taps([edit], [{}])
 
     def _edits_head(self, taps: Sequence[Tap]) -> bool:

@@ -21,8 +21,8 @@ def idle_rows(engine: Engine, base: Sequence[BatchResult], memory: Memory, strat
     with suppress(Exception):  # such as a model with no backward pass, of which every row is then computed
         with engine.running(batch, graph=True):
             zeros = {weight: torch.zeros_like(output, requires_grad=True) for weight, output in kept.items()}
-            repairs, *others = engine.taps(batch, strategy, fuses=False)
-            output = forward(engine.layers, engine.rebuilt(batch), [repairs, Offsets(zeros), *others]).output
+            taps = engine.taps(batch, strategy, Offsets(zeros), fuses=False)
+            output = forward(engine.layers, engine.rebuilt(batch), taps).output
             readouts = [target.readout for target in engine.diagnosis.targets]
             read = [readout.values(output, batch, base[0].predicted) for readout in readouts]
             read += [scores for scores in [readouts[0].scores(output, batch)] if scores is not None]

@@ -106,10 +106,11 @@ class Maps(Output):
             for key, rows in made.items()
             if key.group == "layers" and (fault := _fault(rows.tensor.detach().float().cpu().numpy(), ""))
         }
-        target, derived = engine.diagnosis.targets[self.variant].readout.target, engine.setup.derived
-        if faults and ("better layer", target) not in derived:
-            derived["better layer", target] = last_layer_reaching_target(engine.setup, target)
-        better = derived.get(("better layer", target), self.layer)
+        target, better = engine.diagnosis.targets[self.variant].readout.target, self.layer
+        if faults:
+            better = engine.setup.once(
+                ("better layer", target), partial(last_layer_reaching_target, engine.setup, target)
+            )
         advice = {key: [replace(fault, fix=as_override([better]))] for key, fault in faults.items()}
         return self._computed(made, result, engine), {} if better == self.layer else advice
 
@@ -252,12 +253,11 @@ class Maps(Output):
             flat = self._relevance(rows)
             return rows.tensor if flat is None else flat
 
-        model, derived = engine.layers.model, engine.setup.derived
-        if fresh_weights not in derived:
-            derived[fresh_weights] = fresh_weights(model, engine.seed, engine.placement.dtype)
+        model = engine.layers.model
+        weights = engine.setup.once(fresh_weights, partial(fresh_weights, model, engine.seed, engine.placement.dtype))
         # Rewrites hold copies of the real weights.
         untrained = Engine(engine.setup, engine.wanted, engine.diagnosis, replace(engine.strategy, rewrites=None))
-        with with_weights(model, derived[fresh_weights]), untrained:
+        with with_weights(model, weights), untrained:
             if fresh_weights not in result.shared:
                 results = untrained.run(
                     (result.batch.stored or result.batch).samples,
@@ -279,7 +279,7 @@ class Maps(Output):
         return metrics.by_position(replace(rows, tensor=rows.tensor.abs()) if self.method.unsigned else rows)
 
     def _computed(self, made: dict[Key, SampleTensor], result: BatchResult, engine: Engine) -> dict[Key, Computed]:
-        sizes, dtype = {engine.input_size(sample) for sample in result.batch.samples}, self.form.dtype
+        sizes, dtype = {engine.splitter.input_size(sample) for sample in result.batch.samples}, self.form.dtype
         size = sizes.pop() if len(sizes) == 1 else ()
         inspect = partial(
             _fault, fix="Choose an earlier layer, or another target." if self.layer else "Choose another target."
@@ -301,7 +301,7 @@ class InputSizes(Output):
         return [cls()] if run.config.attribution else []
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
-        sizes = np.array([engine.input_size(sample) for sample in result.batch.samples], np.int64)
+        sizes = np.array([engine.splitter.input_size(sample) for sample in result.batch.samples], np.int64)
         return {sample_key("input_size"): Column(sizes)} if sizes.size else {}
 
 

@@ -74,7 +74,7 @@ class BatchFunction:
         strategy = (
             replace(strategy, repairs=replace(strategy.repairs, copy_saved=True)) if self._is_edited else strategy
         )
-        given, taps = batch, [*engine.taps(batch, strategy), *self._edit_taps(owners)]
+        given, taps = batch, engine.taps(batch, strategy, *self._edit_taps(owners))
         points = points.clone()  # the model may write to it
         if self._source.layer == ROOT:
             first = next(tensor for tensor in batch.inputs if tensor.is_floating_point() or tensor.is_complex())

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hookrun.capturing.taps import Wanted
+from hookrun.capturing.taps import Wanted, as_wanted
 from hookrun.common.causes import Finding
 from hookrun.common.messages import log
 from hookrun.common.records import EVERY_ROW, GRADIENT_KINDS, NO_LABEL, PREVIEW, Column, Findings, Key
@@ -130,11 +130,8 @@ class Output:
 
 
 def all_needs(outputs: Iterable[Output], setup: Setup) -> Wanted:
-    wanted: dict[str, set[str]] = {}
-    for output in outputs:
-        for layer, kinds in output.needs(setup).items():
-            wanted.setdefault(layer, set()).update(kinds)
-    return wanted
+    needs = (each for output in outputs for each in output.needs(setup).items())
+    return as_wanted((layer, kind) for layer, kinds in needs for kind in kinds)
 
 
 def sample_key(name: str) -> Key:

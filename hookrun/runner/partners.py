@@ -25,10 +25,7 @@ class Partners:
 
     @classmethod
     def of(cls, setup: Setup, source: str) -> "Partners":
-        if (cls, source) not in setup.derived:
-            setup.derived[cls, source] = cls(setup, source)
-        found: Partners = setup.derived[cls, source]
-        return found
+        return setup.once((cls, source), lambda: cls(setup, source))
 
     def load(self, sample: Sample) -> Sample:
         """The partner's input, with the sample's own label and columns, by which its target is read."""

@@ -12,7 +12,7 @@ from hookrun.common.causes import CAUSES, Finding
 from hookrun.common.records import EVERY_ROW, Caution, Chunk, Column, Key
 from hookrun.data import load_in_processes, load_samples
 from hookrun.errors import HookrunError
-from hookrun.runner import fast
+from hookrun.runner import fast, pacing
 from hookrun.runner.audit import Audit
 from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.device import is_out_of_memory
@@ -22,6 +22,7 @@ from hookrun.runner.generation import Generation
 from hookrun.runner.outputs import Computed, Output
 from hookrun.runner.packing import pack
 from hookrun.runner.plan import Pass, tagged
+from hookrun.runner.replicas import on_replicas
 from hookrun.runner.variants import Variants
 from hookrun.tensors.batch import Sample
 
@@ -41,8 +42,8 @@ def chunks(
         if missing := [key for key in planned.edits.means if (dataset_means, key) not in setup.derived]:
             setup.derived.update({(dataset_means, key): mean for key, mean in dataset_means(engine, missing).items()})
         audit = Audit(setup, planned.diagnosis, setup.config.audit if audits else "none")
-        workers, ahead = fast.workers(setup.config), 2 * strategy.batch_size
-        if processes := 0 if planned.edits.sources or not audits else fast.processes(setup, len(indices)):
+        workers, ahead = pacing.workers(setup.config), 2 * strategy.batch_size
+        if processes := 0 if planned.edits.sources or not audits else pacing.processes(setup, len(indices)):
             loading = load_in_processes(setup.samples, [*indices], processes, ahead)
         else:
             loading = load_samples(setup.samples, indices, workers, ahead)
@@ -52,7 +53,7 @@ def chunks(
             grouped = grouping.groups(indices, loaded, skips=setup.config.dataset.on_error == "skip")
             groups, compute = grouped if new else map(audit.choose, grouped), partial(_compute, planned, audit)
             if 1 < planned.replicas <= min(len(indices) // planned.grouping.size, torch.get_num_threads()):
-                with closing(fast.on_replicas(engine, lambda *both: [*compute(*both)], groups)) as results:
+                with closing(on_replicas(engine, lambda *both: [*compute(*both)], groups)) as results:
                     yield from chain.from_iterable(results)
             else:
                 for group in groups:

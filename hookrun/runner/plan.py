@@ -20,7 +20,7 @@ from hookrun.common.targets import is_function
 from hookrun.common.usercode import source_digest
 from hookrun.diagnosis import Diagnosis
 from hookrun.errors import BadInput, HookrunError, RunFailed
-from hookrun.runner import fast, sequences, sizes, stats, weight_gradients  # noqa: F401  (some only add their outputs)
+from hookrun.runner import fast, pacing, replicas, sequences, sizes, stats, weight_gradients  # noqa: F401  (some only add their outputs)
 from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.default_layer import last_attention_layer, last_layer_reaching_target
 from hookrun.runner.edit_outputs import plan_edits
@@ -142,28 +142,29 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
         may_stop = not diagnosis.needs_graph and not demands.whole_pass and not stores_target
         strategy = replace(Strategy.plain(diagnosis), stop_after=diagnosis.stop_after if may_stop else None)
         with Engine(setup, wanted, diagnosis, strategy) as engine:
-            if fast.only_head_follows(engine):
+            last_token = fast.LastToken(engine)
+            if last_token.only_head_follows():
                 engine.strategy = strategy = replace(strategy, stop_after=None)
             example = engine.first_example()
-            rewrites, head = fast.choose_rewrites(engine, example), fast.choose_head(engine, example)
-            tail = fast.choose_tail(engine) if may_stop and _stores_last_only(outputs, setup) else frozenset()
+            rewrites, head = fast.choose_rewrites(engine, example), last_token.head()
+            tail = last_token.tail() if may_stop and _stores_last_only(outputs, setup) else frozenset()
             edits = plan_replay(engine, plan_aliases(engine, edits, example))
             shared |= _describe_speed(engine, example, rewrites)
             columns, rehearsed = _rehearse(outputs, example, engine)
             if setup.config.generate.max_new_tokens:
                 Generation(engine, Grouping(1), edits).rehearse()
         is_tunable = rewrites is not None or (setup.examples[0].padding and fast.may_rewrite(setup, diagnosis))
-        replicates = is_tunable and not demands.one_thread and fast.suits_replicas(setup, diagnosis)
+        replicates = is_tunable and not demands.one_thread and replicas.suits_replicas(setup, diagnosis)
 
     row_bytes, example_bytes = sizes.row_bytes(setup, columns), sum(c.values[:1].nbytes for c in columns.values())
-    batch_size = fast.batch_size(setup, diagnosis, example_bytes)
+    batch_size = pacing.batch_size(setup, diagnosis, example_bytes)
     # Filling the batches with copies of one sample saves its work often.
     batching, is_free = diagnosis.batching, setup.config.batch_size == "auto"
     one_by_one = demands.reruns and is_free and batching.accepts_batch_of_one and not batching.coupled
-    replicas = fast.REPLICAS if replicates else 1
-    grouping = Grouping(1) if one_by_one else fast.grouping(setup, diagnosis, batch_size, example_bytes, wanted)
+    lanes = replicas.REPLICAS if replicates else 1
+    grouping = Grouping(1) if one_by_one else pacing.grouping(setup, diagnosis, batch_size, example_bytes, wanted)
     shared |= {"batch_tokens": grouping.tokens} if grouping.tokens else {}
-    shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": replicas}
+    shared |= {"batch_size": batch_size, "repairs": diagnosis.repairs.describe(), "lanes": lanes}
     shared |= {"head": head} if head else {}
     shared |= {"stopped_after": strategy.stop_after[0]} if strategy.stop_after else {}
     shared |= {"last_position_only": len(tail)} if tail else {}
@@ -186,7 +187,7 @@ def plan_pass(runs: Sequence[Run], supplied: Supplied) -> Pass:
         replace(strategy, batch_size=batch_size, head=head, half=setup.placement.half is not None),
         rewrites,
         grouping,
-        replicas,
+        lanes,
         PassRecord(records, len(setup.samples), setup.samples.class_names, setup.model.output_names, known, row_bytes),
         edits,
         [sketches[request.variant] for request in requests],
@@ -302,6 +303,9 @@ def _rehearse(
     findings = {}
     for output in outputs:
         computed, findings[output] = output.rehearse(example[output.variant or 0], engine)
+        for key in computed:
+            if key.group in ("layers", "attributions") and key.kind not in output.kinds:
+                raise TypeError(f"{type(output).__name__} stores {key.name}, which is not among its kinds")
         columns |= {tagged(key, output, engine.diagnosis): column for key, column in computed.items()}
     return pack(Chunk([], {}), columns, engine.placement, example[0].batch, "padded")().columns, findings
 

@@ -25,11 +25,8 @@ def reduced(rows: SampleTensor, how: str, samples: Sequence[Sample], engine: Eng
         return word_means(rows, samples)
     if not names_function(how):
         return reduce_rows(rows, how, engine.seed)
-    derived = engine.setup.derived
-    if ("reduce", how) not in derived:
-        function = load_function(how, "reduce")
-        derived["reduce", how] = function, _takes_batch(function)
-    function, takes_batch = derived["reduce", how]
+    function = engine.setup.once(("reduce", how), lambda: load_function(how, "reduce"))
+    takes_batch = _takes_batch(function)
     found = []
     for place, sample in enumerate(samples):
         given = [rows.row(place)[None].clone(), *([BatchView(engine.batch([sample]))] if takes_batch else [])]

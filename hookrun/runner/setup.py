@@ -1,12 +1,11 @@
 """A model with its data, ready for dry runs and real ones."""
 
 import hashlib
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -28,15 +27,17 @@ from hookrun.models import build_model
 from hookrun.models.loaded import LoadedModel, comes_from
 from hookrun.runner import machine
 from hookrun.runner.device import CPU, Placement, Way, is_about_devices, is_out_of_memory
-from hookrun.tensors import positions, trees
-from hookrun.tensors.batch import Arguments, Sample
+from hookrun.runner.failures import first_failure
+from hookrun.tensors import positions
+from hookrun.tensors.batch import Sample
 from hookrun.tensors.inputs import Input
 from hookrun.tensors.targets import BadLabel, Target, Unit
 
+T = TypeVar("T")
+
+LARGE_MODEL = 256 << 20  # bytes of weights, from which on the dry runs are brief
 _READABLE_TO_TRY, _SEARCH = 6, 1000
 _MAKE_ROOM = "Stop what else uses that memory, or choose another device=."
-_SHORT_SECONDS = 0.25  # a sound this short may not fill a model's first kernels
-_MISMATCH = re.compile("shape|size|dim|channel|dtype|type|expected|argument|index out of range|match", re.IGNORECASE)
 
 
 @dataclass
@@ -103,8 +104,15 @@ class Setup:
 
     @cached_property
     def derived(self) -> dict[object, Any]:
-        """Copies of the weights in other forms, which go when the model does."""
+        """What is made once for a pass, such as the weights in other forms. It goes when the model does."""
         return {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave when it was first asked for under this key."""
+        if key not in self.derived:
+            self.derived[key] = make()
+        made: T = self.derived[key]
+        return made
 
     def as_prompt(self, sample: Sample) -> Sample:
         """Under `generate`, in the form of a sample whose response is still empty."""
@@ -129,7 +137,7 @@ class Setup:
                 yield
         except ModelRaised as raised:
             example = self.examples[0]
-            raise _model_failure(raised.__cause__ or raised, example, self.samples.where(example.index)) from raised
+            raise first_failure(raised.__cause__ or raised, example, self.samples.where(example.index)) from raised
         except BadLabel as error:
             error.where = self.samples.where(error.index)
             raise
@@ -203,7 +211,9 @@ class Setup:
         units = {target.layer for target in targets if isinstance(target, Unit)}
         wanted = {**wanted, **{layer: {*wanted.get(layer, ()), "activation"} for layer in units}}
         request = DiagnosisRequest(wanted, changed, targets, self.model.has_logits, self.config.axes)
-        return diagnose(self.dry, replace(request, keeps_batch=self.keeps_batch, stores_target=stores_target))
+        brief = self.model_bytes >= LARGE_MODEL and self.config.audit in ("auto", "all") and not self.keeps_batch
+        request = replace(request, keeps_batch=self.keeps_batch, stores_target=stores_target, brief=brief)
+        return diagnose(self.dry, request)
 
     def check_positions(self, choice: str, key: str) -> None:
         """Refuse a choice of positions that one of the texts lacks."""
@@ -255,26 +265,3 @@ def _load_examples(samples: Samples, change: Callable[[Sample], Sample] | None) 
     if not readable:
         raise BadInput(f"None of the first samples can be read. {failure}")
     return fill_examples([sample for sample in readable if sample.stacks_with(readable[0])])
-
-
-def _model_failure(error: BaseException, example: Sample, where: str) -> HookrunError:
-    """What to tell the user when the model does not run on the first sample."""
-    if is_out_of_memory(error):
-        return RunFailed("Out of memory in the dry runs. Ask for fewer layers, or use a smaller preprocess.size.")
-    if (seconds := float(example.facts.get("seconds", 1))) < _SHORT_SECONDS and not is_about_devices(error):
-        return RunFailed(
-            f"On {where} the model raised {explain(error)}. At {seconds:.3g} s the clip may be too short "
-            "for the model. If so, remove it from the data, or replace it."
-        )
-    if is_about_devices(error) or not (isinstance(error, TypeError | IndexError) or _MISMATCH.search(str(error))):
-        return RunFailed(f"On {where} the model raised {explain(error)}.")
-    given = Arguments(example.args, example.kwargs).flat()
-    shapes = ", ".join(
-        f"{'' if path == '.0' else path[1:] + ' '}{str(leaf.dtype).removeprefix('torch.')} {tuple(leaf.shape)}"
-        for path, leaf in trees.leaves(given).items()
-    )
-    return BadInput(
-        f"The model does not take {where}, which is {shapes or 'no tensor'} before the batch axis is added. "
-        f"It raised {explain(error)}. Give it data of the shape and type that it expects, "
-        "or set preprocess.size or dataset.shape."
-    )

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from hookrun.capturing.repairs import Repairs
 from hookrun.common.messages import did_you_mean, some
 from hookrun.common.schema import Config
 from hookrun.common.targets import FORMS, KEYWORDS, TypedTerm, is_function, parse_terms, parse_unit
@@ -17,6 +16,7 @@ from hookrun.errors import BadInput
 from hookrun.runner.setup import Setup
 from hookrun.tensors import trees
 from hookrun.tensors.batch import Sample
+from hookrun.tensors.continuations import generated_input
 from hookrun.tensors.targets import Formula, Target, Term, Unit
 
 
@@ -147,14 +147,13 @@ class Targets:
         return self._tokenizer is not None and self._token_logits(self._setup.examples[0]) is not None
 
     def _token_logits(self, sample: Sample) -> Tensor | None:
-        outputs = trees.tensors(self._setup.dry.run([sample], Repairs()).output)
+        outputs = trees.tensors(self._setup.dry.as_it_came([sample]))
         return next((each for each in outputs if each.ndim == 3 and each.shape[-1] >= self._tokenizer.vocab_size), None)
 
     def _require_causal(self, why: str) -> None:
         """A later token must leave the earlier ones' logits as they are."""
         example, inputs = self._setup.examples[0], self._setup.dry.inputs
-        read = next((each for each in inputs if ".1.decoder_input_ids" in each.axes), next(iter(inputs), None))
-        if read is not None and read.may_strip:
+        if inputs and (read := generated_input(inputs)).may_strip:
             longer = read.marked(read.resized(example, 3), example.inputs[0].new_ones(3).bool())
             first, second = (self._token_logits(each) for each in (longer, read.resized(longer, 4)))
             if first is not None and second is not None and difference(first[:, :2], second[:, :2]) < 1e-2:

@@ -27,7 +27,7 @@ from hookrun.runner.idle_rows import idle_rows
 from hookrun.runner.strategy import Strategy
 from hookrun.tensors.batch import Sample
 
-_BATCH_BYTES = {"cpu": 8 << 20}  # of the largest replayed tensor, for all the edits that share a forward pass
+_BATCH_BYTES = {"cpu": 24 << 20}  # of the largest replayed tensor, for all the edits that share a forward pass
 _DEVICE_BATCH_BYTES, _MOST_COPIES = 48 << 20, 32
 _WORTH_TRACING = 32  # edits, which repay the passes that find the idle rows
 
@@ -44,6 +44,7 @@ class Variants:
             self._strategy = replace(strategy, repairs=replace(strategy.repairs, copy_saved=True))
         self.editor = Editor(engine, base, self._strategy, plan.sources)
         self._idle: dict[int, Tensor] = {}
+        self._is_audited = False
         if self._memory and self._memory.products and not plan.wanted and len(plan.edits) >= _WORTH_TRACING:
             self._idle = idle_rows(engine, base, self._memory, strategy)
         self._alone, self._reaches = cache(self._variants_alone), cache(self._try_reach)

@@ -135,7 +135,7 @@ class WeightGradients(Output):
             predicted = None if result.predicted is None else result.predicted[part]
             with _trainable(parameters, engine.placement.dtype), engine.running(batch, graph=True):
                 edits = result.edit_taps(torch.arange(len(samples))[part])
-                output = forward(engine.layers, batch, [*engine.taps(batch, strategy), *edits]).output
+                output = forward(engine.layers, batch, engine.taps(batch, strategy, *edits)).output
                 targets = readout.values(output, batch, predicted).unbind()
                 for place, target in enumerate(targets, 1):
                     if not target.requires_grad:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hookrun.tensors import trees
 from hookrun.tensors.batch import MAIN, Batch, Sample, stack
+from hookrun.tensors.seeding import wobble
 
 Marks = Literal["real", "padding", "length"]
 
@@ -92,8 +93,7 @@ class Input:
             changed = tensor.clone()
             part = changed.movedim(axis, 0)[positions]
             if tensor.is_floating_point() or tensor.is_complex():
-                wobble = torch.arange(1, part.numel() + 1, device=part.device).square().sin().reshape(part.shape)
-                part += wobble * (tensor.abs().mean() + 0.5)
+                part += wobble(part) * (tensor.abs().mean() + 0.5)
             else:  # to values that the model is known to take
                 part.copy_(torch.where(part == tensor.max(), tensor.min(), tensor.max()))
             return changed

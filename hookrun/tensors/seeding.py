@@ -8,11 +8,17 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
 
 def sample_seed(seed: int, index: int) -> int:
     """A seed of one sample's own, so that its value does not depend on which samples were loaded before it."""
     return int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:4], "big")
+
+
+def wobble(like: Tensor, step: int = 1) -> Tensor:
+    """Uneven values from -1 to 1 in the shape of `like`, which no generator is drawn from for. `step` gives others."""
+    return torch.arange(1, like.numel() + 1, device=like.device).mul(step).square().sin().reshape(like.shape)
 
 
 @contextmanager
