@@ -290,3 +290,22 @@ def test_a_gradient_that_is_all_rounding_is_no_fault(record):
     model = net(flow, scale=nn.Linear(300, 1), out=nn.Linear(300, 300, bias=False), head=nn.Linear(300, 3))
     results = record(model, draw(12, 300), layers=["scale", "out"])
     assert not any("recomputed" in each["cause"] for each in results.report)
+
+
+def test_a_large_model_is_run_fewer_times_unless_something_is_amiss(record, monkeypatch):
+    def calls(flow):
+        sizes = []
+        model = net(lambda m, x: sizes.append(len(x)) or flow(m, x))
+        return causes(record(model, draw(1, 4), layers="out")), len(sizes)
+
+    def plain(m, x):
+        return m.head(m.out(x))
+
+    def centred(m, x):
+        return m.head(m.out(x - x.mean(0)))
+
+    usual = [calls(plain), calls(centred)]
+    monkeypatch.setattr("hookrun.runner.setup.LARGE_MODEL", 0)
+    (cause, count), (coupled, _) = calls(plain), calls(centred)
+    assert (cause, count) == (usual[0][0], usual[0][1] - 4)
+    assert coupled == usual[1][0] and "samples_coupled" in coupled

@@ -232,6 +232,20 @@ def test_nor_is_that_of_the_users_transform(tmp_path, record, made, is_padded):
     keys = {"preprocess.factory": f"{tmp_path}/own.py:build", "layers": ["0", "3"], "hook": "forward"}
     results = record(model, tmp_path / "clips", reduce="mean", **keys)
     assert counting_padding(results) == ({("0", "activation")} if is_padded else set())
+    maps = record(model, tmp_path / "clips", attribution=["gradcam", "hirescam"], **keys | {"layers": "0"})
+    assert counting_padding(maps) == ({("0", "gradcam")} if is_padded else set())
+
+
+def test_an_extractor_that_makes_no_attention_mask(tmp_path, record):
+    sizes = {"hidden_size": 4, "num_filters": 2, "codebook_size": 4, "upsampling_ratios": [8, 5], "num_lstm_layers": 1}
+    model = transformers.EncodecModel(transformers.EncodecConfig(**sizes, target_bandwidths=[1.5])).eval()
+    model.save_pretrained(tmp_path / "codec")
+    transformers.EncodecFeatureExtractor().save_pretrained(tmp_path / "codec")
+    save_sound(tmp_path / "clips/0.wav", wave := tone(0.05, 24_000), 24_000)
+    results = record(
+        "hf", tmp_path / "clips", layers="encoder", hook="forward", **{"model.name": str(tmp_path / "codec")}
+    )
+    assert_close(results["encoder"].activation[...], model.encoder(torch.from_numpy(wave)[None, None]))
 
 
 def test_exported_maps_keep_their_scans_space_and_unit(tmp_path, record, hookrun_cli):

@@ -63,7 +63,9 @@ def true_warnings(model, keys):
 
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, *ONCE_FAILED}))
-def test_no_row_is_wrong_without_a_cause(seed, tmp_path):
+def test_no_row_is_wrong_without_a_cause(seed, tmp_path, monkeypatch):
+    is_large = seed % 3 == 2 and seed not in ONCE_FAILED  # and so has brief dry runs, which lean on the audit
+    monkeypatch.setattr("hookrun.runner.setup.LARGE_MODEL", 0 if is_large else 1 << 30)
     chance = random.Random(seed)
     torch.manual_seed(seed)
     model, data, alone, about = random_models.draw(chance)
@@ -72,7 +74,7 @@ def test_no_row_is_wrong_without_a_cause(seed, tmp_path):
     keys = {"reduce": reduce, "hook": chance.choice((["forward"], ["forward", "backward"], ["forward", "backward"]))}
     if chance.random() < 0.3:
         keys["batch_size"] = chance.choice((2, 3, 4))
-    if all(block.is_steady for block in model.blocks):  # the audit would hide a fault of the dry runs
+    if all(block.is_steady for block in model.blocks) and not is_large:  # the audit would hide a dry run's fault
         keys["audit"] = "none"
     print(about, layers, keys, sep="\n")
     truths = [reference(model, sample, layers) for sample in alone]

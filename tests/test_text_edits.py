@@ -254,7 +254,7 @@ def test_a_long_sweep_leaves_out_the_rows_that_reach_no_result(llama, monkeypatc
     monkeypatch.setattr(replay, "_WORTH_COMPARING", 1)
     monkeypatch.setattr(variants, "idle_rows", lambda *given: found.append(find(*given)) or found[-1])
     sweep = {"edit.layer": ["model.layers.0", "model.layers.1.self_attn"], "edit.unit": range(16)}
-    results = llama.record(target=DIFFERENCE, edit={"kind": "zero"}, sweep=sweep, batch_size=3)
+    results = llama.record(target=DIFFERENCE, edit={"kind": "zero"}, sweep=sweep, batch_size=3, device="cpu")
     lengths = [len(llama.ids(each["text"])) for each in ROWS]
     rows = 3 * max(lengths)
     assert {int(flags.sum()) for flags in found[0].values()} == {0, rows - sum(lengths), rows - 3}

@@ -11,6 +11,7 @@ from references import assert_close, assert_close_by_norm, lively, pictures, pla
 from torch import nn
 
 import hookrun
+from hookrun.capturing import winograd
 from hookrun.runner import fast
 
 
@@ -70,6 +71,24 @@ def test_a_rewrite_is_made_only_where_it_is_unseen(record, flow, layer, folded, 
     assert_close_by_norm(results[layer].gradient, gradient)
 
 
+@pytest.mark.parametrize(("height", "width", "has_bias"), [(7, 7, True), (1, 9, False), (8, 6, True)])
+def test_winograds_convolution_is_the_direct_one(height, width, has_bias):
+    conv = seeded(lambda: nn.Conv2d(3, 4, 3, padding=1, bias=has_bias)).requires_grad_(False)
+    x = pictures(2, (height, width))
+    assert_close(winograd.convolve(x, winograd.transformed(conv.weight), conv.bias), conv(x), 1e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it stands in for oneDNN, which is used on x86 only")
+def test_wide_convolutions_go_winograds_way(record, monkeypatch):
+    monkeypatch.setattr(fast, "_mkl_is_slow", lambda: False)
+    wide = lambda **more: nn.Conv2d(256, 256, 3, padding=1, **more)  # noqa: E731
+    layers = lambda: (nn.Conv2d(3, 256, 3, 3), wide(), nn.BatchNorm2d(256), nn.ReLU(), wide(stride=2))  # noqa: E731
+    model, x = lively(seeded(lambda: nn.Sequential(*layers()))), pictures(4)
+    results = record(model, x, layers="4", hook="forward", device="cpu", audit="none")
+    assert results.provenance["rewrites"]["winograd_convolutions"] == 1
+    assert_close(results["4"].activation, model(x))
+
+
 def test_a_path_that_the_plan_did_not_see_ends_the_rewrites(record):
     model = network(lambda m, x: m.norm(m.conv(x)) if len(x) < 4 else m.norm(m.conv(x) + 0))
     assert_close(record(model, pictures(6), layers=["out"])["out"].activation, plain_hook(model, "out", pictures(6))[0])
@@ -83,6 +102,7 @@ def test_a_failure_in_a_replica_keeps_the_work_before_it(tmp_path, two_threads, 
     (folder / "7.png").write_bytes(b"not a picture")
     source = {"name": "resnet18", "pretrained": False}
     keys = {"layers": ["layer1"], "preprocess": {"size": 64, "resize": 64}, "batch_size": 2, "hook": "forward"}
+    keys["device"] = "cpu"
     with pytest.raises(hookrun.BadInput, match=r"7\.png(.|\n)*work so far is kept"):
         hookrun.run(source, folder, output=tmp_path / "out.h5", **keys)
 

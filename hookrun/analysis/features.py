@@ -26,7 +26,7 @@ Source = str | os.PathLike[str] | Results | RunResults
 
 BLOCK_BYTES = 64 << 20
 _ROWS_A_BLOCK = 1024
-_POSITIONS = ("depth", "height", "width", "time", "window", *SEQUENCE_AXES, *SEQUENCES)
+_POSITIONS = ("depth", "height", "width", "time", "window", "row", *SEQUENCE_AXES, *SEQUENCES)
 
 
 class Unusable(Exception):
@@ -90,16 +90,16 @@ class Features:
 
     def _averaged(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.averaged:
-            if self._prefix:  # as `reduce=mean` leaves out the class token
-                values = np.delete(values, slice(self._prefix), self.averaged[0] + 1)
+            if self._set_aside:  # as `reduce=mean` leaves out the class token
+                values = np.delete(values, self._set_aside, self.averaged[0] + 1)
             if not values.size:
                 raise Unusable("it has no positions for some sample")
             values = values.mean(tuple(axis + 1 for axis in self.averaged), np.float64)
         return values.reshape(len(values), -1)
 
     @cached_property
-    def _prefix(self) -> int:
-        return int(self.array.attrs.get("prefix_tokens", 0))
+    def _set_aside(self) -> list[int]:
+        return [*self.array.attrs.get("extra_tokens", range(self.array.attrs.get("prefix_tokens", 0)))]
 
 
 @contextmanager

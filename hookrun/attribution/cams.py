@@ -47,11 +47,12 @@ def class_activation_map(formula: Formula, activation: SampleTensor, gradient: S
         )
         return SampleTensor.plain(torch.unflatten(folded.tensor, 0, a.shape[:2]), "fold", *folded.axes.names)
     dims = axes.index(*GRID, "token")
-    shape = [a.shape[dim] - axes.prefix for dim in dims]
+    a, g = (axes.patches(each, dims[0]) for each in (a, g))
+    shape = [a.shape[dim] for dim in dims]
     a, g = (t.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims)) for t in (a, g))
-    a, g = (t.reshape(len(t), -1, t.shape[-1])[..., axes.prefix :] for t in (a, g))
+    a, g = (t.reshape(len(t), -1, t.shape[-1]) for t in (a, g))
     real = activation.real_along(dims[0]) if len(dims) == 1 else None
-    flat = formula(a, g, torch.ones_like(a[:, :1]) if real is None else real[:, None, axes.prefix :])
+    flat = formula(a, g, torch.ones_like(a[:, :1]) if real is None else axes.patches(real, 1)[:, None])
     if len(dims) > 1:
         return SampleTensor.plain(flat.reshape(len(flat), *shape), *(axes.names[dim - 1] for dim in dims))
     return on_grid(flat, axes) if axes.grid else on_tokens(flat, activation, dims[0])

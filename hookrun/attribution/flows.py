@@ -33,6 +33,6 @@ def attention_map(
     tokens = tokens.expand(len(first), -1, -1)
     real = maps[0].real_along(first.ndim - 1)
     last = last or not (axes.grid or first.triu(1).any())  # under a causal mask, the first token sees only itself
-    start = (last_real(tokens, 1, real) if last else first_real(tokens, 1, real))[:, None]
-    row = flow(start, [rows.tensor for rows in maps])
-    return on_grid(row[:, 0, axes.prefix :], axes) if axes.grid else on_tokens(row[:, 0], maps[0], first.ndim - 1)
+    leading = tokens[:, axes.class_at] if axes.class_at else first_real(tokens, 1, real)
+    row = flow((last_real(tokens, 1, real) if last else leading)[:, None], [rows.tensor for rows in maps])
+    return on_grid(axes.patches(row[:, 0], 1), axes) if axes.grid else on_tokens(row[:, 0], maps[0], first.ndim - 1)

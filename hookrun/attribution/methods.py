@@ -37,7 +37,7 @@ class MethodInputs:
     def _like(self, axes: Axes, source: Tensor, tensor: Tensor) -> SampleTensor:
         """`tensor` with the axes of `source`, or with those that are left once its channels are summed."""
         if tensor.ndim == source.ndim == len(axes.names) + 1:
-            axes = axes if tensor.shape == source.shape else replace(axes, grid=None, prefix=0)
+            axes = axes if tensor.shape == source.shape else axes.without_grid()
             return SampleTensor(tensor, axes).masked_by(self.masks).without_padding()
         channels = axes.index("channel", "feature")
         if len(channels) == 1 and source.select(channels[0], 0).shape == tensor.shape:
@@ -53,6 +53,7 @@ class Method:
     make: Callable[[MethodInputs], SampleTensor]
     needs_gradient: bool = True
     needs_positions: bool = False  # a grid or a sequence, to lay the map on
+    pools: bool = False  # its weights are taken over all positions
     reruns: bool = False  # it runs the model again, at other inputs
     hooks_model: bool = False
     unsigned: bool = False  # its sign says which way to move the input, not whether that matters
@@ -71,7 +72,9 @@ def _cam(formula: cams.Formula) -> Method:
     def make(given: MethodInputs) -> SampleTensor:
         return cams.class_activation_map(formula, given.values[0], given.gradients[0])
 
-    return Method(formula.__name__, "layer", make, needs_positions=True)
+    return Method(
+        formula.__name__, "layer", make, needs_positions=True, pools=formula in (cams.gradcam, cams.gradcam_pp)
+    )
 
 
 def _times_gradient(given: MethodInputs) -> SampleTensor:

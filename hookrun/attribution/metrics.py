@@ -21,7 +21,7 @@ def by_position(rows: SampleTensor) -> Tensor | None:
     others = [dim for dim in range(1, rows.tensor.ndim) if dim not in dims]
     summed = rows.tensor.permute(0, *dims, *others)
     summed = summed.flatten(len(dims) + 1).sum(-1) if others else summed
-    return by_position(on_grid(summed[:, rows.axes.prefix :], rows.axes)) if rows.axes.grid else summed
+    return by_position(on_grid(rows.axes.patches(summed, 1), rows.axes)) if rows.axes.grid else summed
 
 
 def random_map(function: ModelFunction, like: Tensor) -> Tensor:

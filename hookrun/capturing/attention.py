@@ -37,8 +37,10 @@ class _FollowsSoftmax(OperationTap, Generic[Found]):
         super().__init__()
         self._unconfirmed: dict[int, tuple[Tensor, Found]] = {}
 
-    @staticmethod
-    def _may_be_map(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+    def _may_be_map(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+        """A softmax over the last axis, or some of its keys, as where the others are sinks that weight nothing."""
+        if name == "__getitem__" and id(args[0]) in self._unconfirmed:
+            return bool(result.shape[:-1] == args[0].shape[:-1] and result.numel() < args[0].numel())
         is_softmax = name == "softmax" and result.ndim >= 3
         return is_softmax and named_arguments("input dim", args, kwargs).get("dim") in (-1, result.ndim - 1)
 

@@ -75,6 +75,7 @@ CAUSES = {
     "torchscript": Cause(not_called=True),
     "compiled": Cause(repaired=True),
     "no_tensor": Cause(),
+    "attention_missed": Cause(affects_maps=True),
     # What a plain hook would store wrongly.
     "overwritten": Cause(repaired=True),
     "reused": Cause(repaired=True, detect=_reused),

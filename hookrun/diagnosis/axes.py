@@ -49,7 +49,7 @@ class AxisNamer:
         elif folded and in_picture and len(shape) == 2 and not self._patches(shape[0]):
             return Axes(("fold", "feature"))
         elif found := (
-            self._in_picture(shape, motion.picture, is_local) if in_picture else _in_sequence(shape, motion)
+            self._in_picture(shape, motion.picture, is_local) if in_picture else _in_sequence(shape, motion, self.grids)
         ):
             names = found
         else:
@@ -129,7 +129,7 @@ class AxisNamer:
         return None
 
 
-def _in_sequence(shape: Shape, motion: Motion) -> tuple[str, ...] | None:
+def _in_sequence(shape: Shape, motion: Motion, grids: set[Shape]) -> tuple[str, ...] | None:
     moving = motion.sequence
     if {*(motion.picture or ())} - {*moving}:
         return None
@@ -140,6 +140,8 @@ def _in_sequence(shape: Shape, motion: Motion) -> tuple[str, ...] | None:
     if len(moving) != 1:
         return None
     others = {2: ["feature" if moving == [0] else "channel"], 3: ["head", "feature"]}.get(len(shape))
+    if len(shape) == 3 and moving != [0] and shape[1:] in grids:  # made by a convolution, as of a spectrogram
+        others = ["channel", ""]
     others = others or [""] * (len(shape) - 1)
     return (*others[: moving[0]], "token", *others[moving[0] :])
 

@@ -10,8 +10,10 @@ from torch import Tensor
 from hookrun.capturing.values import Value
 from hookrun.common.causes import Finding
 from hookrun.common.records import Key
+from hookrun.diagnosis.arranging import arranged, may_be_misread, varied_axes, with_added_tokens, with_heads
 from hookrun.diagnosis.axes import AxisNamer, Shape
 from hookrun.diagnosis.dry import DryRuns, difference
+from hookrun.diagnosis.following import Motion, View
 from hookrun.diagnosis.ops import OpTrace
 from hookrun.diagnosis.trials import ORDERS, Together, Trials
 from hookrun.diagnosis.volumes import VolumeNamer, find_volume
@@ -52,7 +54,8 @@ class BatchAxisCheck:
         self._dry, self._trials, self._ops, self._tolerance = dry, trials, ops, 10 * dry.rounding
         self._masks_alone = [dry.batch([example]).masks for example in trials.examples]
         self._namer = AxisNamer.of(dry, ops.sizes, trials.following.grids_move, declared_axes)
-        volume = find_volume(dry.examples[0], ops.sizes)
+        self._is_text = not any(each.is_floating_point() or each.is_complex() for each in dry.examples[0].inputs)
+        self._volume = volume = find_volume(dry.examples[0], ops.sizes)
         self._volume_namer = volume and VolumeNamer(volume, dry.examples[0], ops.sizes, trials.varied)
 
     def locate(self, key: Key, example: Value) -> BatchAxis:
@@ -168,12 +171,36 @@ class BatchAxisCheck:
             axes = replace(axes, names=tuple(swapped.get(name, name) for name in axes.names), transposed=True)
         elif self._is_sound(axes):
             axes = replace(axes, names=tuple("channel" if n == "head" else n for n in axes.names), over_time=True)
+            axes = axes if is_declared else with_added_tokens(axes, shape, self._ops.sizes.joins)
+        if not is_declared and self._is_text and self._holds_rows(axes, layout, motion):
+            axes = replace(axes, names=tuple("row" if name == "token" else name for name in axes.names))
+        if key.layer:
+            axes = self._by_places(key, axes, shape, view, motion, layout.folded)
         if key.kind == "heads":
-            axes = replace(axes, names=(*axes.names[:-2], "token", "feature"), prefix=0, grid=None)
+            names = ({"query": "token", "key": "feature"}.get(name, name) for name in axes.names)
+            axes = replace(axes.without_grid(), names=tuple(names))
         if value.sizes is not None and len(shape) >= 1 and not self._namer.declared_axes:  # nested or packed
             names = ("token", *["feature" if len(shape) == 2 else ""] * (len(shape) - 1))
-            axes = replace(axes, names=names, positions_known=True, prefix=0, grid=None)
+            axes = replace(axes.without_grid(), names=names, positions_known=True)
         return replace(layout, row_shape=shape, axes=axes)
+
+    def _by_places(self, key: Key, axes: Axes, shape: Shape, view: View, motion: Motion, folded: bool) -> Axes:
+        """The axes, mended by where in the picture the values come from."""
+        has_heads = key.kind in _BY_HEAD and len(shape) > 2
+        found = self._trials.places(key) if has_heads or may_be_misread(axes, shape) else None
+        places = found and tuple(map(view, found[0]))
+        if has_heads:
+            windows = {*motion.sequence, *(motion.picture or ()), *(varied_axes(places) if places else ())}
+            axes = with_heads(axes, shape, windows, folded)
+        if not found or not places or not may_be_misread(axes, shape) or len(axes.names) != len(shape):
+            return axes
+        mended = arranged(axes, shape, places, found[1], len(self._dry.examples[0].inputs) == 1)
+        return replace(mended, over_time="time" in self._volume.names) if self._volume and mended.grid else mended
+
+    @staticmethod
+    def _holds_rows(axes: Axes, layout: Layout, motion: Motion) -> bool:
+        """Whether what grows with a text is not its tokens: a row for each token and head, or those of one expert."""
+        return motion.is_multiple or (layout.axis is None and not axes.follow("same", "window"))
 
     def _is_transposed(self, axes: Axes, shape: Shape) -> bool:
         """Whether it was made after the model turned its picture on its side, as is done to spectrograms."""

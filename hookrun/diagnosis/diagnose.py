@@ -192,7 +192,8 @@ def _by_tensor(
             for key in keys:
                 findings[key] = [f for f in common + known.get(key, []) if _concerns(f, kind, kinds)]
             if not keys:
-                absent = [finding for finding in common if finding.skips] or [_no_tensor(layer, kind, attending)]
+                missed = [replace(finding, skips=True) for finding in known.get(Key(layer, 0, kind), ())]
+                absent = [f for f in (*common, *missed) if f.skips] or [_no_tensor(layer, kind, attending)]
                 findings[Key(layer, 0, kind)] = absent
     return findings
 

@@ -1,14 +1,15 @@
 """Whether each layer's hooks fire, and what a plain hook meets there."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hookrun.capturing.attention import AttentionMap
-from hookrun.capturing.forward import Call, CallName, Tap, forward
+from hookrun.capturing.attention import PRODUCTS, AttentionMap
+from hookrun.capturing.forward import Call, CallName, Calls, Function, OperationTap, Tap, forward
 from hookrun.capturing.frames import model_line, torch_files
 from hookrun.capturing.hooks import installed_hooks
 from hookrun.capturing.layers import Layers
@@ -25,6 +26,11 @@ from hookrun.tensors import trees
 from hookrun.tensors.batch import Arguments
 
 _NESTED = Finding("nested_tensor", "It is a nested or packed tensor, and is stored padded with zeros.")
+_MISSED = Finding(
+    "attention_missed",
+    "The layer takes a softmax of scores that hookrun cannot follow to the values that it weights, and has no map of.",
+    "Record what the layer itself returns of it, with hook=forward.",
+)
 _UNFAITHFUL = Finding("output_moved", "This map does not reproduce what the fused kernel returned.")
 
 
@@ -225,6 +231,35 @@ def _copies(output: Any) -> list[Tensor]:
     return [unwrap(leaf).copy().tensor for leaf in trees.leaves(output).values()]
 
 
+class _AttentionCount(OperationTap):
+    """Counts in each call the fused kernels, and the softmaxes of one activation's product with another."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts, self._has_scores = Counter[Call](), False
+
+    def attached(self, calls: Calls) -> Any:
+        self._open = calls.open
+        return self
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_softmax = name == "softmax" and self._has_scores
+        self.counts.update(self._open if is_softmax or name == "scaled_dot_product_attention" else ())
+        if name in (*PRODUCTS, "linear", "addmm", "softmax"):
+            operands = trees.tensors((args, kwargs))
+            self._has_scores = name in PRODUCTS and min(each.ndim for each in operands[-2:]) > 2
+        return function(*args, **kwargs)
+
+    def findings(self, wanted: Wanted, keys: Collection[Key]) -> Noted:
+        """For the calls that gave fewer maps, or heads' results, than they have attentions."""
+        noted: Noted = []
+        for call, count in self.counts.items():
+            for kind in {"attention", "heads"}.intersection(wanted[call.layer]):
+                found = [key for key in keys if (key.layer, key.call, key.kind) == (call.layer, call.number, kind)]
+                noted += with_gradients(found or [call.key(kind)], _MISSED) if len(found) < count else []
+        return noted
+
+
 class _HookedRun(NamedTuple):
     check: HookCheck
     keys: list[Key]
@@ -236,6 +271,8 @@ class _HookedRun(NamedTuple):
 def _run_with_hooks(dry: DryRuns, plain: PlainRun, wanted: Wanted, repairs: Repairs) -> _HookedRun:
     check = HookCheck(dry.layers, wanted)
     recorder = Recorder(wanted, repairs, inspect_map=check.inspect_map)
+    counter, attends = _AttentionCount(), any({"attention", "heads"} & {*kinds} for kinds in wanted.values())
     with dry.session(plain.graph):
-        result = forward(dry.layers, dry.batch(plain.samples), [repairs, check, recorder])
-        return _HookedRun(check, list(recorder.values), list(check.findings(recorder.values, repairs)), *result)
+        result = forward(dry.layers, dry.batch(plain.samples), [repairs, check, recorder, *[counter] * attends])
+        findings = [*check.findings(recorder.values, repairs), *counter.findings(wanted, recorder.values)]
+        return _HookedRun(check, list(recorder.values), findings, *result)

@@ -34,6 +34,7 @@ class Motion:
     picture: list[int] | None = None  # those that follow a picture's height; None if no resized run got that far
     follows: tuple[Follows, ...] = ()
     is_settled: bool = True  # it was seen at another size of every input
+    is_multiple: bool = False  # an axis gains several positions for each that a sequence gains
 
 
 class Following:
@@ -75,6 +76,8 @@ class Following:
                         each.size(self._example),
                         shape[axis],
                     )
+                    gains = ((other[axis] - shape[axis]) / (size - each.size(self._example)) for size, other, _ in seen)
+                    motion.is_multiple |= how == "other" and min(gains) >= 2
                     explained |= {axis} if how == "same" else set()
                     if how == "other" and not each.may_strip:
                         unreached.append(number)
@@ -161,5 +164,7 @@ def _relation(seen: Sequence[tuple[int, int, Trial]], length: int, size: int) ->
     offsets = {size - length, *(after - before for before, after, _ in seen)}
     if offsets == {0}:
         return "same"
+    if all((before, after) in trial.sizes.trimmed for before, after, trial in seen):
+        return "window"
     is_padded = all(before == after or (before, after) in trial.sizes.padded for before, after, trial in seen)
     return "window" if is_padded and len(offsets) > 1 and min(offsets) >= 0 else "other"

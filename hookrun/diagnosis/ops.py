@@ -47,6 +47,10 @@ class SizeTrace(OperationTap):
         self.first_convolved: tuple[int, ...] = ()  # the channels and the sides of what is convolved first
         self.joins: set[tuple[int, ...]] = set()  # the lengths of the token sequences that the model concatenates
         self.padded: set[tuple[int, int]] = set()  # the length before and after something was added at the end
+        self.trimmed: set[tuple[int, int]] = (
+            set()
+        )  # what is kept of a convolution's result, from its start, and of what
+        self._lengthened: set[tuple[int, ...]] = set()  # the shapes of the results that are longer than their input
         self.strides: list[int] = []  # by what factor each convolution or pooling shortened an axis
 
     def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -65,6 +69,8 @@ class SizeTrace(OperationTap):
             given = trees.tensors((args, kwargs))[0]
             if name in ("conv2d", "conv3d") and not self.first_convolved:
                 self.first_convolved = tuple(given.shape[-1 - int(name[4]) :])
+            if "conv" in name and result.shape[-1] > given.shape[-1]:
+                self._lengthened.add(tuple(result.shape))
             if given.ndim and result.ndim and result.shape[-1]:
                 self.strides.append(max(round(given.shape[-1] / result.shape[-1]), 1))
         elif name in ("cat", "concat", "concatenate"):
@@ -74,6 +80,9 @@ class SizeTrace(OperationTap):
                 self.joins.add(lengths)
             if len(lengths) == 2 and call["tensors"][1].numel() and _is_uniform(call["tensors"][1], call.get("dim", 0)):
                 self.padded.add((lengths[0], sum(lengths)))
+        elif name in ("__getitem__", "narrow") and tuple(args[0].shape) in self._lengthened:  # as a causal one does
+            if result.shape[:-1] == args[0].shape[:-1] and result.data_ptr() == args[0].data_ptr():
+                self.trimmed.add((result.shape[-1], args[0].shape[-1]))
         elif name == "pad":
             call = named_arguments("input pad", args, kwargs)
             sides = zip(reversed(call["input"].shape), call["pad"][::2], call["pad"][1::2], strict=False)

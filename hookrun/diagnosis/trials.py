@@ -18,6 +18,8 @@ from hookrun.diagnosis.chance import RandomFlow
 from hookrun.diagnosis.dry import DryRuns, ModelRaised, difference, fill_examples, unlike
 from hookrun.diagnosis.following import Following, Trial
 from hookrun.diagnosis.ops import OpTrace, SizeTrace
+from hookrun.diagnosis.places import Places, PlaceTrace
+from hookrun.diagnosis.volumes import find_volume
 from hookrun.errors import BadInput
 from hookrun.tensors import trees
 from hookrun.tensors.axes import Follows
@@ -54,7 +56,7 @@ class Trials:
         functions: Mapping[Key, Readout],
         brief: bool = False,
     ) -> None:
-        self._dry, self._wanted, self._repairs = dry, wanted, repairs
+        self._dry, self._wanted, self._repairs, self._sizes = dry, wanted, repairs, ops.sizes
         self._functions: Mapping[Key, Readout] = {}
         self.returned: list[tuple[CallName, ...]] = []  # the order of calls in each run
         self.draws = self.keeps_state = False
@@ -131,6 +133,27 @@ class Trials:
         together = self._together([self._dry.examples[0], companion], functions=False) if companion else None
         del self.returned[orders:]
         return together
+
+    def places(self, key: Key) -> tuple[Places, PlaceTrace] | None:
+        """Where in the first example's picture or volume each of the tensor's values comes from, if that is known."""
+        trace, values = self._traced
+        places = trace.of(values[key].tensor) if key in values else None
+        return places and (tuple(each.expand(values[key].tensor.shape) for each in places), trace)
+
+    @cached_property
+    def _traced(self) -> tuple[PlaceTrace, Values]:
+        dry, trace, recorder = self._dry, PlaceTrace(), Recorder(self._wanted, self._repairs)
+        pictures = (next(iter(each.axes.items())) for each in dry.inputs if each.is_picture)
+        sides = {path: [rows, rows + 1] for path, (rows, *_) in pictures}
+        if volume := find_volume(dry.examples[0], self._sizes):
+            sides = {volume.path: volume.axes}
+        batch, trace.is_steered = dry.batch(dry.examples[:1] * self.count), self.draws
+        for path, axes in sides.items():
+            trace.start(trees.leaves((batch.args, batch.kwargs))[path], [axis + 1 for axis in axes])
+        if sides:
+            with suppress(ModelRaised), dry.session(self._repairs.keep_graph):
+                forward(dry.layers, batch, [self._repairs, trace, recorder])
+        return trace, recorder.values
 
     @cached_property
     def _after_reset(self) -> Values:

@@ -33,9 +33,12 @@ def describe_sound(loaded: LoadedModel, config: Config, fetch: Fetch) -> None:
 def _use_extractor(loaded: LoadedModel, extractor: Any, start: dict[str, Tensor]) -> None:
     input_spec, rate, main = loaded.input_spec, extractor.sampling_rate, str(loaded.module.main_input_name)
     takes = inspect.signature(loaded.module.forward).parameters
+    options = inspect.signature(extractor).parameters.values()
+    is_asked = any(each.name == "return_attention_mask" or each.kind == each.VAR_KEYWORD for each in options)
+    with_mask = {"return_attention_mask": True} if is_asked else {}
 
     def extract(wave: NDArray[np.float32]) -> dict[str, Tensor]:
-        made = extractor(wave, sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
+        made = extractor(wave, sampling_rate=rate, return_tensors="pt", **with_mask)
         return {name: made[name][0] for name in (main, *made) if name in takes}
 
     second = np.random.default_rng(0).uniform(-0.5, 0.5, rate).astype(np.float32)

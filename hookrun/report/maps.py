@@ -153,7 +153,8 @@ def _drawings(run: RunResults) -> Iterator[Drawing]:
             elif kind == "attention" or (kind == "activation" and axis_names(array)[-2:] == ["query", "key"]):
                 yield from _attention_drawings(run, layer, name, array)
             elif kind not in ("activation", "gradient"):
-                yield Drawing(run, layer, name, array, "At the layer's own resolution.", 0, _summed)
+                folds = " Summed over the frames or branches in the batch." * ("fold" in axis_names(array))
+                yield Drawing(run, layer, name, array, f"At the layer's own resolution.{folds}", 0, _summed)
             elif _position_axes(axis_names(array)):
                 caption = f"The length of the {kind}'s vector at each position. This is no attribution."
                 choice = position_choice(run) if "token" in axis_names(array) or "decoder_token" in array.axes else ""
@@ -170,7 +171,7 @@ def _attention_drawings(run: RunResults, layer: str, name: str, array: Array) ->
     attrs = array.attrs
     queries: dict[str, int | None] = {"all queries": None}
     if attrs.get("prefix_tokens"):
-        queries = {"class token": 0, **queries}
+        queries = {"class token": attrs.get("class_token", 0), **queries}
     elif "grid" not in attrs and array.ndim == 4:
         token = "chosen token" if position_choice(run) else "token"
         queries |= {f"first {token}": 0, f"last {token}": -1}
@@ -182,7 +183,7 @@ def _attention_drawings(run: RunResults, layer: str, name: str, array: Array) ->
 
 def _attention_from(query: int | None) -> Callable[[Drawing, Floats], list[Floats]]:
     def project(drawing: Drawing, values: Floats) -> list[Floats]:
-        if values.ndim != 3:
+        if values.ndim != 3 or axis_names(drawing.array)[-2:] == ["head", "key"]:
             raise CannotDraw("Its axes are not known to be heads, queries and keys.")
         rows = values.mean(1) if query is None or not values.size else values[:, query]
         attrs = drawing.array.attrs

@@ -26,6 +26,7 @@ class BatchResult:
     tensors: dict[Key, SampleTensor]
     scores: Tensor | None  # (sample, class)
     target: Tensor | None
+    confidence: Tensor | None = None  # the probability of the class with the highest score
     findings: Findings = field(default_factory=dict)  # what the dry runs did not foresee
     path: Hashable = None  # the lines of the model that ran, where values steer it
     drew: bool = False  # random numbers
@@ -43,10 +44,10 @@ class BatchResult:
         return self.classes if self.classes is not None or self.scores is None else self.scores.argmax(1)
 
     def part(self, rows: slice, batch: Batch) -> "BatchResult":
-        scores, target = (None if each is None else each[rows] for each in (self.scores, self.target))
-        return BatchResult(
-            batch, self.variant, {key: each.part(rows) for key, each in self.tensors.items()}, scores, target
-        )
+        each_sample = (None if each is None else each[rows] for each in (self.scores, self.target, self.confidence))
+        scores, target, confidence = each_sample
+        tensors = {key: each.part(rows) for key, each in self.tensors.items()}
+        return BatchResult(batch, self.variant, tensors, scores, target, confidence)
 
     def keys(self, layer: str, kind: str) -> list[Key]:
         """The tensors of one kind that a layer gave."""

@@ -61,7 +61,7 @@ def _per_position(rows: SampleTensor) -> torch.Tensor:
     dims = rows.axes.index(*POSITIONS)
     if not dims or not rows.tensor.is_floating_point():
         return torch.zeros(1)
-    moved = rows.tensor[:1].movedim(dims, list(range(len(dims))))[rows.axes.prefix :]
+    moved = rows.axes.patches(rows.tensor[:1], dims[0]).movedim(dims, list(range(len(dims))))
     return moved.flatten(len(dims)).abs().amax(-1)
 
 

@@ -93,11 +93,16 @@ def _several_tokens(key: str) -> BadInput:
 
 def _check_change(change: Change, name: str, layer: str, setup: Setup, diagnosis: Diagnosis) -> None:
     keys, ran = change.keys(layer, diagnosis), layer in {called for called, _ in diagnosis.returned}
-    if change.head is not None and ran and len(diagnosis.keys(layer, "heads")) != max(len(keys), 1):
+    known = diagnosis.targets[0].findings_at(layer, "heads").values() if change.head is not None else ()
+    is_partial = any(finding.cause == "attention_missed" for found in known for finding in found)
+    if change.head is not None and ran and (is_partial or len(diagnosis.keys(layer, "heads")) != max(len(keys), 1)):
         within = [other for other in diagnosis.model.attends if layer in setup.layers.ancestors(other)]
         attends = "more than one attention" if keys else "no attention"
-        hint = next(iter(within or diagnosis.model.attends), None)
-        fix = f"Name one attention layer, such as edit.layer={hint}." if hint else "Name one attention layer."
+        if is_partial:
+            attends = "attention in a way that hookrun cannot follow to its heads"
+        hint = next(iter(within or ([] if keys or is_partial else diagnosis.model.attends)), None)
+        fix = "Name one attention layer, or choose a head's features with edit.unit at the layer that takes them."
+        fix = f"Name one attention layer, such as edit.layer={hint}." if hint else fix
         raise BadInput(f"edit.head: {name} computes {attends}. {fix}")
     if change.factory and change.kind == "custom":
         edit_function(change.factory)

@@ -1,6 +1,7 @@
 """What an edit is: its changes to layers, and the part of a tensor that each one takes."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import reduce
@@ -56,11 +57,13 @@ class Change:
         """Flags that broadcast to the tensor, for the values that are changed. Padding never is."""
         tensor = rows.tensor
         found = [real for real in [rows.real()] if real is not None]
-        for numbers, dims in ((self.unit, [rows.axes.unit]), (self.head, rows.axes.index("head"))):
-            if numbers is not None and dims[0] is not None:
-                flags = torch.zeros(tensor.shape[dims[0]], dtype=torch.bool)
-                flags[list(numbers)] = True
-                found.append(along(flags.to(tensor.device), dims[0], tensor.ndim))
+        for numbers, dims in ((self.unit, [*filter(None, [rows.axes.unit])]), (self.head, rows.axes.index("head"))):
+            if numbers is not None and dims:  # grouped heads lie along two axes, and are counted through
+                flags = torch.zeros(
+                    [size if dim in dims else 1 for dim, size in enumerate(tensor.shape)], dtype=torch.bool
+                )
+                flags.view(-1)[list(numbers)] = True
+                found.append(flags.to(tensor.device))
         prompt_only = self.kind == "patch" and samples[0].response is not None  # a partner has no response
         if (self.at != "all" or prompt_only) and (dim := positions.sequence_axis(rows.axes)) is not None:
             found.append(rows.along(dim, positions.flags(self.at, rows, samples, "edit.at", prompt_only)))
@@ -72,7 +75,9 @@ class Change:
         if layout.shared:
             return "it has no sample axis, and the batch that was asked for is coupled. Use batch_size=1"
         if self.head is not None:
-            heads = layout.row_shape[axes.index("head")[0] - 1]
+            if not axes.index("head"):
+                return "hookrun cannot tell which of its axes holds the heads. Choose a head's features with edit.unit"
+            heads = math.prod(layout.row_shape[dim - 1] for dim in axes.index("head"))
             if max(self.head) >= heads:
                 return f"it has the heads 0 to {heads - 1}, and no edit.head={max(self.head)}"
         if (self.unit is not None or self.kind == "add") and unit is None:

@@ -259,8 +259,10 @@ class Engine:
                 gradients = self._gradients(recorder, target, facts.failing, half, more_follow)
         self.splitter.require_foreseen([*recorder.values, *gradients], recorder.wanted, batch, result.variant)
         with torch.no_grad():
-            scores = None if output is None else facts.readout.scores(output, batch)
-        result.scores = None if scores is None else facts.readout.class_logits(scores.detach())
+            scores, chances = facts.readout.scores(output, batch), facts.readout.chances(output, batch)
+            if scores is not None and chances is not None:
+                result.scores = facts.readout.class_logits(scores.detach())
+                result.confidence = chances.gather(1, result.scores.argmax(1, keepdim=True))[:, 0]
         result.tensors |= self.splitter.rows(gradients, batch)
 
     def _gradients(

@@ -46,6 +46,11 @@ class Responses(Output):
         facts, tokenizer = diagnosis.targets[0], setup.model.input_spec.tokenizer
         if facts.readout.logits is None or (facts.classes or 0) < tokenizer.vocab_size:
             raise BadInput(f"generate needs a language model, and {setup.model.name} gives no logits for its tokens.")
+        if "token" not in facts.readout.layouts[facts.readout.logits].axes.names:
+            raise BadInput(
+                f"generate checks each step against the logits of every position, and {setup.model.name} gives those "
+                "of the last alone. Have its forward return them all."
+            )
         if diagnosis.batching.random or diagnosis.batching.coupled:
             raise BadInput(
                 "generate needs a model that gives a text the same values each time, so that those recorded are those "

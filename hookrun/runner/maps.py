@@ -25,7 +25,17 @@ from hookrun.runner.default_layer import last_layer_reaching_target
 from hookrun.runner.device import is_out_of_memory
 from hookrun.runner.engine import Engine
 from hookrun.runner.model_function import BatchFunction, fresh_weights, token_embedding, with_weights
-from hookrun.runner.outputs import Computed, Demands, Form, Output, RunRequest, all_needs, grid_attrs, sample_key
+from hookrun.runner.outputs import (
+    Computed,
+    Demands,
+    Form,
+    Output,
+    RunRequest,
+    all_needs,
+    grid_attrs,
+    sample_key,
+    sound_padding,
+)
 from hookrun.runner.setup import Setup
 from hookrun.tensors.axes import GRID, Axes, SampleTensor
 from hookrun.tensors.targets import Formula, Unit
@@ -35,6 +45,11 @@ _NO_POSITIONS = Finding(
     "The layer has no grid or sequence to lay a map on.",
     "Let hookrun choose the layer, or name its axes.",
     skips=True,
+)
+_NO_CURVES = Finding(
+    "no_positions",
+    "The map does not lie over the input's positions one for one, so it has no deletion or insertion metric.",
+    "Choose a layer that has the input's grid, or a method that maps the input.",
 )
 
 
@@ -224,6 +239,8 @@ class Maps(Output):
                 },
             )
             made[key] = method.make(given)
+            if method.pools and (padded := sound_padding(tensors[sources[0]].axes, result.batch)):
+                given.findings.append(replace(padded, fix="Use hirescam, or clips that fill the model's window."))
             if given.findings and not rehearsal:
                 result.findings.setdefault(key, []).extend(given.findings)
             made |= {_metric_key(key, name): SampleTensor.plain(value) for name, value in given.metrics.items()}
@@ -236,6 +253,7 @@ class Maps(Output):
             for key, rows in maps.items():
                 flat = self._relevance(rows)
                 if flat is None or flat.ndim - 1 != len(function.axes.index(*GRID, "token")):
+                    result.findings.setdefault(key, []).append(_NO_CURVES)
                     continue
                 if (metric, flat.shape) not in result.shared:
                     order = metrics.random_map(function, flat)
@@ -338,11 +356,13 @@ def _objection_to_attention(setup: Setup, diagnosis: Diagnosis, keys: Sequence[K
     sizes = {size for layout in layouts for size in layout.row_shape[-2:]}
     if not layouts:
         return "the model computes no attention" + (" over text" if diagnosis.keys(ROOT, "attention") else "")
-    if len(sizes) > 1 or any("window" in layout.axes.names for layout in layouts):
+    if len(sizes) > 1 or any(layout.axes.names != ("head", "query", "key") for layout in layouts):
         return "its attention is not over the same tokens in every layer"
+    if len({(layout.axes.order, layout.axes.set_aside) for layout in layouts if layout.axes.grid}) > 1:
+        return "its tokens are not in the same order in every layer"
     # What a model of text declares is about its text.
     denied = setup.model.has_class_token is False and setup.model.input_spec.takes != "text"
-    if _is_over_patches(diagnosis, layouts[0].axes) and (not layouts[0].axes.prefix or denied):
+    if _is_over_patches(diagnosis, layouts[0].axes) and (not layouts[0].axes.has_summary or denied):
         return "the model has no class token"
     return None
 

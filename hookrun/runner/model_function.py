@@ -59,8 +59,8 @@ class BatchFunction:
     def probability(self, points: Tensor, owners: Tensor) -> Tensor:
         output, batch, predicted = self._run(points, owners, self._engine.strategy)
         scores = self._readout.scores(output, batch)
-        assert scores is not None
-        chances = self._readout.class_logits(scores).softmax(1)
+        chances = self._readout.chances(output, batch)
+        assert scores is not None and chances is not None
         return chances.gather(1, self._readout.classes(scores, batch, predicted)[:, None])[:, 0]
 
     @torch.enable_grad()

@@ -80,6 +80,7 @@ class Computed(NamedTuple):
     dtype: str | None = None  # what floats are cast to
     attrs: Mapping[str, Any] = {}
     inspect: Callable[[NDArray[Any]], Finding | None] | None = None  # looks at the values once they are downloaded
+    caveat: Finding | None = None  # of these rows, whatever their values
 
 
 class Demands(NamedTuple):
@@ -152,8 +153,11 @@ def mask_names(batch: Batch) -> dict[str, str]:
 
 def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
     """What a reader needs to lay a picture's tokens out again."""
-    attrs = {"grid": rows.axes.grid, "prefix_tokens": rows.axes.prefix} if rows.axes.grid else {}
-    return attrs | ({"grid_transposed": 1} if attrs and rows.axes.transposed else {})
+    axes = rows.axes
+    if axes.extra or axes.order or not axes.grid:
+        return {"extra_tokens": axes.set_aside} if axes.set_aside and axes.index("token", "query") else {}
+    attrs = {"grid": axes.grid, "prefix_tokens": axes.prefix} | ({"grid_transposed": 1} if axes.transposed else {})
+    return attrs | ({"class_token": axes.class_at} if axes.class_at else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,8 +227,8 @@ class Predictions(Output):
             if result.scores.shape[1] >= getattr(tokenizer, "vocab_size", math.inf):
                 columns["predicted_token"] = _texts([tokenizer.decode([token]) for token in predicted.tolist()])
             columns["prediction"] = class_column(result.scores)
-            confidence = result.scores.softmax(1).gather(1, predicted[:, None])[:, 0]
-            columns["confidence"] = Computed(SampleTensor.plain(confidence.to(engine.placement.dtype)))
+        if result.confidence is not None:
+            columns["confidence"] = Computed(SampleTensor.plain(result.confidence.to(engine.placement.dtype)))
         if result.target is not None:
             columns["target"] = Computed(SampleTensor.plain(result.target.to(engine.placement.dtype)))
         return {sample_key(name): column for name, column in columns.items()}
@@ -310,9 +314,8 @@ class LayerTensors(Output):
             is_packed = config.layout == "packed" and token_axis(rows.axes) is not None
             rows = rows if config.positions == "all" or is_packed else positions.gathered(rows)
             is_whole = not (rows.axes.positions_known or self.reduce == "none" or takes_whole_tensors(self.reduce))
-            inspect = None if self.reduce in ("none", "cls") else sound_padding(whole.axes, result.batch)
-            inspect = (lambda _: _UNSEEN) if is_whole else inspect
-            columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows), inspect)
+            caveat = None if self.reduce in ("none", "cls") else sound_padding(whole.axes, result.batch)
+            columns[key] = Computed(rows, self.form.dtype, grid_attrs(rows), caveat=_UNSEEN if is_whole else caveat)
         return columns
 
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:
@@ -330,15 +333,15 @@ def padding_findings(diagnosis: Diagnosis, layout: Layout, known: Sequence[Findi
     return [_PADDING_COUNTED] if is_unknown else []
 
 
-def sound_padding(axes: Axes, batch: Batch) -> Callable[[NDArray[Any]], Finding] | None:
-    """A `Computed.inspect` that warns, if a summary over these axes counts the padding of a sound in the batch."""
+def sound_padding(axes: Axes, batch: Batch) -> Finding | None:
+    """A warning, if a summary over these axes counts the padding of a sound in the batch."""
     if batch.stored is not None or not any(sample.is_padded for sample in batch.samples):
         return None
     if all(mask.all() for mask in batch.masks.values()):
         counts = bool(axes.index(*POSITIONS)) or not axes.positions_known
     else:  # the padding is marked, which helps only the axes that follow the mark
         counts = bool(axes.over_time or axes.grid or axes.index(*GRID) or not axes.positions_known) and not axes.follows
-    return (lambda _: _SOUND_PADDING_COUNTED) if counts else None
+    return _SOUND_PADDING_COUNTED if counts else None
 
 
 def class_column(scores: Tensor) -> Computed:

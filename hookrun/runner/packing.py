@@ -61,7 +61,7 @@ def pack(
             if spoilt:
                 values = column.rows.tensor.detach().float().cpu().numpy()
                 chunk.findings.setdefault(key, []).append(_OUT_OF_RANGE)
-            if column.inspect and (finding := column.inspect(values)):
+            for finding in filter(None, (column.caveat, column.inspect and column.inspect(values))):
                 chunk.findings.setdefault(key, []).append(finding)
             chunk.columns[key] = Column(values, column.rows.axes.stored_names, sizes, dict(column.attrs))
             if packing := packings.get(key):

@@ -74,8 +74,8 @@ class Stats(Output):
             )
             if _has_units(layout) and _units(rows.axes, rows.tensor.shape[1:]) == _units(layout.axes, layout.row_shape):
                 attrs = {"stats": config.stats, "stats_top": config.stats_top}
-                found, inspect = SampleTensor.plain(moments(rows, config.stats)), sound_padding(rows.axes, result.batch)
-                columns[_stats_key(key)] = Computed(found, attrs=attrs, inspect=inspect)
+                found, caveat = SampleTensor.plain(moments(rows, config.stats)), sound_padding(rows.axes, result.batch)
+                columns[_stats_key(key)] = Computed(found, attrs=attrs, caveat=caveat)
         return columns
 
     def rehearse(self, result: BatchResult, engine: Engine) -> tuple[Mapping[Key, Computed | Column], Findings]:

@@ -156,6 +156,8 @@ class Targets:
         if inputs and (read := generated_input(inputs)).may_strip:
             longer = read.marked(read.resized(example, 3), example.inputs[0].new_ones(3).bool())
             first, second = (self._token_logits(each) for each in (longer, read.resized(longer, 4)))
+            if first is not None and first.shape[1] == 1:
+                raise BadInput(f"{why}, and this model gives the logits of the last position alone. Return them all.")
             if first is not None and second is not None and difference(first[:, :2], second[:, :2]) < 1e-2:
                 return
         raise BadInput(

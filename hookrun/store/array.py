@@ -246,6 +246,8 @@ class Array:
     def times(self, index: int) -> NDArray[np.float64]:
         """The second at the middle of each of one sample's real positions along `time`, to within one position.
 
+        A token of the model's own, such as a class token, has NaN.
+
         Args:
             index: The sample's place in the file.
 
@@ -256,7 +258,9 @@ class Array:
         if "time" not in names or (frame_times is None and self._find_column("seconds") is None):
             raise BadInput(f"{self!r} has no axis that is known to run over the time of a sound or a video.")
         count = self.row(index).shape[names.index("time")]
-        middles = (np.arange(count) + 0.5) / count
+        moments = np.delete(np.arange(count), self.attrs.get("extra_tokens", []))
+        middles = np.full(count, np.nan)
+        middles[moments] = (np.arange(len(moments)) + 0.5) / len(moments)
         if frame_times is None:
             return np.asarray(middles * self._sample_column("seconds")[index])
         frames = frame_times[index]

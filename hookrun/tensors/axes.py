@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 GRID = ("time", "depth", "height", "width")
-POSITIONS = (*GRID, "token", "query", "window")
+POSITIONS = (*GRID, "token", "query", "window", "row")
 
 
 class Follows(NamedTuple):
@@ -37,6 +37,31 @@ class Axes:
     follows: tuple[Follows, ...] = ()  # for the axes that may hold padding, counted without the sample's
     over_time: bool = False  # its tokens, or the first axis of its grid, are moments of a sound or a video
     transposed: bool = False  # the rows of its grid follow the input's width
+    extra: tuple[int, ...] = ()  # such tokens as those of the prefix, among or after the patches, counted from the end
+    class_at: int = 0  # which of all these the model reads
+    order: tuple[int, ...] = ()  # the patches as the grid has them, where the model keeps them in another order
+
+    @property
+    def set_aside(self) -> tuple[int, ...]:
+        """A picture's tokens that are no patches."""
+        return *range(self.prefix), *self.extra
+
+    @property
+    def has_summary(self) -> bool:
+        """Whether one of those may be a class token: it leads, or the model was seen to read it."""
+        return bool(self.prefix or self.class_at)
+
+    def patches(self, tensor: Tensor, dim: int) -> Tensor:
+        """The tensor with its patches alone along `dim`, in the grid's order."""
+        count = tensor.shape[dim]
+        if not self.extra and not self.order:
+            return tensor.narrow(dim, self.prefix, count - self.prefix)
+        kept = sorted({*range(self.prefix, count)} - {count + token for token in self.extra})
+        return tensor.index_select(dim, torch.tensor([kept[at] for at in self.order] or kept, device=tensor.device))
+
+    def without_grid(self) -> "Axes":
+        """With every token counted alike."""
+        return replace(self, prefix=0, grid=None, extra=(), class_at=0, order=())
 
     @property
     def stored_names(self) -> tuple[str, ...]:
@@ -208,8 +233,13 @@ class Layout:
             factors = zoom if len(zoom) == len(axes.grid) else [1] * len(axes.grid)
             factors = factors[::-1] if axes.transposed else factors
             grid = tuple(round(side * factor) for side, factor in zip(axes.grid, factors, strict=True))
-            patches = tensor.shape[axes.index("token", "query", "key")[-1]] - axes.prefix
-            axes = replace(axes, grid=grid) if math.prod(grid) == patches else replace(axes, grid=None, over_time=False)
+            patches = tensor.shape[axes.index("token", "query", "key")[-1]] - len(axes.set_aside)
+            if axes.extra[:1] not in ((), (-len(axes.extra),)) and patches != math.prod(axes.grid):
+                return SampleTensor(tensor, Axes(("",) * len(axes.names)), sizes)  # those among the patches have moved
+            if math.prod(grid) != patches or (axes.order and grid != axes.grid):
+                axes = replace(axes, grid=None, order=(), over_time=False)
+            else:
+                axes = replace(axes, grid=grid)
         return SampleTensor(tensor, axes, sizes).masked_by(masks)
 
 

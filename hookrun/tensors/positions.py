@@ -126,7 +126,7 @@ def narrowed(rows: SampleTensor, choice: str, samples: Sequence[Sample]) -> Samp
     if choice == "all" or (dim := sequence_axis(rows.axes)) is None:
         return rows
     masks = {**rows.masks, dim: flags(choice, rows, samples, "positions")}
-    return replace(rows, masks=masks, axes=replace(rows.axes, prefix=0, grid=None))
+    return replace(rows, masks=masks, axes=rows.axes.without_grid())
 
 
 def gathered(rows: SampleTensor) -> SampleTensor:

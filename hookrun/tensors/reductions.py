@@ -48,7 +48,7 @@ def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | N
     in_sequence = positions in (["token"], ["query"])
     if how == "last" and positions and not in_sequence:
         return "it has no sequence of tokens. Use reduce=mean or reduce=max"
-    declared = axes.prefix > 0 and has_class_token is not False
+    declared = axes.has_summary and has_class_token is not False
     if how == "cls" and positions and not (in_sequence and (declared or (has_class_token and not axes.grid))):
         return "it has no class token. Use reduce=mean" + (" or reduce=last" if in_sequence and not axes.grid else "")
     return None
@@ -65,7 +65,9 @@ def reduce_rows(rows: SampleTensor, how: str, seed: int = 0) -> SampleTensor:
         return rows
     if name == "pool":
         return _on_coarser_grid(rows, int(size))
-    if how == "cls":
+    if how == "cls" and rows.axes.class_at:
+        tensor = rows.tensor.select(dims[0], rows.axes.class_at)
+    elif how == "cls":
         tensor = first_real(rows.tensor, dims[0], rows.real_along(dims[0]))
     elif how == "last":
         tensor = rows.last(dims[0])
@@ -74,7 +76,7 @@ def reduce_rows(rows: SampleTensor, how: str, seed: int = 0) -> SampleTensor:
     kept = [axis for axis in range(len(rows.axes.names)) if axis + 1 not in dims]
     return SampleTensor(
         tensor,
-        replace(rows.axes.keeping(kept), positions_known=True, prefix=0, grid=None, over_time=False),
+        replace(rows.axes.keeping(kept).without_grid(), positions_known=True, over_time=False),
         None if rows.sizes is None else rows.sizes[:, kept],
         {kept.index(dim - 1) + 1: mask for dim, mask in rows.masks.items() if dim not in dims},
     )
@@ -82,12 +84,9 @@ def reduce_rows(rows: SampleTensor, how: str, seed: int = 0) -> SampleTensor:
 
 def _pool(rows: SampleTensor, dims: list[int], how: str) -> Tensor:
     """Over the real positions, a picture's class and register tokens aside."""
-    tensor, real, prefix = rows.tensor, rows.real(), rows.axes.prefix
-    if not tensor.is_floating_point():
-        tensor = _floats(tensor)
-    if real is not None:
-        real = real.expand_as(tensor).narrow(dims[0], prefix, tensor.shape[dims[0]] - prefix)
-    tensor = tensor.narrow(dims[0], prefix, tensor.shape[dims[0]] - prefix)
+    tensor, real = rows.tensor if rows.tensor.is_floating_point() else _floats(rows.tensor), rows.real()
+    real = None if real is None else rows.axes.patches(real.expand_as(tensor), dims[0])
+    tensor = rows.axes.patches(tensor, dims[0])
     if real is None:
         return tensor.mean(dims) if how == "mean" else tensor.amax(dims)
     if how == "max":
@@ -124,8 +123,8 @@ def _on_coarser_grid(rows: SampleTensor, side: int) -> SampleTensor:
         raise BadInput(f"reduce=pool:{side} needs a grid, and a sample's tokens do not fill one. Use reduce=mean.")
     tensor, names = _floats(rows.tensor), list(rows.axes.names)
     if rows.axes.grid and "height" not in names:
-        [dim], prefix = rows.axes.index("token"), rows.axes.prefix
-        tensor = torch.unflatten(tensor.narrow(dim, prefix, tensor.shape[dim] - prefix), dim, rows.axes.grid)
+        [dim] = rows.axes.index("token")
+        tensor = torch.unflatten(rows.axes.patches(tensor, dim), dim, rows.axes.grid)
         names[dim - 1 : dim] = rows.axes.grid_names
     elif rows.masks or rows.sizes is not None:
         alone = (SampleTensor(rows.row(index)[None], rows.axes) for index in range(len(tensor)))

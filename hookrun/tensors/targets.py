@@ -116,6 +116,26 @@ class Readout:
 
         A class that a segmentation gives no pixel scores minus infinity. With one logit, the class is the foreground.
         """
+        if (logits := self._logits(output, batch)) is None or logits.ndim == 2:
+            return logits
+        if logits.shape[1] == 1:
+            return (logits * (logits > (0.5 if self.probabilities else 0))).sum(2)
+        chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, keepdim=True), True)
+        return (logits * chosen).sum(2).masked_fill(~chosen.any(2), -math.inf)
+
+    def chances(self, output: Any, batch: Batch) -> Tensor | None:
+        """(sample, class): each class's probability. A segmentation's is the mean over its pixels."""
+        if (logits := self._logits(output, batch)) is None:
+            return None
+        chances = self.class_logits(logits).softmax(1)
+        if chances.ndim == 2:
+            return chances
+        rows = self.token_logits(output, batch)
+        real = rows.real_along(2) if rows.axes.index("token") == [2] and rows.tensor.ndim == 3 else None
+        return chances.mean(2) if real is None else (chances * real[:, None]).sum(2) / real.sum(1, keepdim=True)
+
+    def _logits(self, output: Any, batch: Batch) -> Tensor | None:
+        """(sample, class), or for a segmentation (sample, class, pixel)."""
         leaf = trees.leaves(output).get(self.logits) if self.logits is not None else None
         if self.logits is None or leaf is None:
             return None
@@ -134,11 +154,7 @@ class Readout:
             return widened(rows.last(1))
         elif rows.axes.index("channel") and rows.axes.index(*GRID)[:1] == [1]:
             logits = logits.movedim(rows.axes.index("channel")[0], 1)
-        pixels = logits.flatten(2)
-        if pixels.shape[1] == 1:
-            return (pixels * (pixels > (0.5 if self.probabilities else 0))).sum(2)
-        chosen = torch.zeros_like(pixels, dtype=torch.bool).scatter_(1, pixels.argmax(1, keepdim=True), True)
-        return (pixels * chosen).sum(2).masked_fill(~chosen.any(2), -math.inf)
+        return logits.flatten(2)
 
     def values(self, output: Any, batch: Batch, predicted: Tensor | None = None) -> Tensor:
         """(sample,). `predicted` fixes the class, for inputs that stand in for the samples."""

@@ -1,0 +1,171 @@
+"""Where in the picture each value of a pass comes from, found by taking coordinates through the model's operations.
+
+Sizes cannot tell rows of patches from windows of them, nor where the class token went. A tensor that is made by an
+operation with no rule here has no places, and so proves nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hookrun.capturing.forward import METADATA, Function, OperationTap, named_arguments
+from hookrun.tensors import trees
+
+# For each side of the picture, a coordinate from 1 that broadcasts to the tensor. It is 0 for a value from no place.
+Places = tuple[Tensor, ...]
+
+_MOVES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "permute"}
+_MOVES |= {"transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT", "flip", "roll", "rot90"}
+_MOVES |= {"cat", "concat", "concatenate", "stack", "chunk", "split", "split_with_sizes", "tensor_split", "unbind"}
+_MOVES |= {"__getitem__", "select", "narrow", "index_select", "gather", "take_along_dim", "scatter", "unfold"}
+_MOVES |= {"expand", "expand_as", "repeat", "repeat_interleave", "tile", "pixel_shuffle", "pixel_unshuffle"}
+_REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min", "logsumexp"}
+_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
+_STEERING = {"sort", "argsort", "topk", "argmax", "argmin", "nonzero", "randperm", "multinomial"}
+
+
+class PlaceTrace(OperationTap):
+    """Follows the inputs that were given to `start` through one pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._places: Any = WeakIdKeyDictionary()
+        self.picked: dict[int, set[int]] = {}  # by the length of a sequence: the tokens that are taken from it alone
+        self.is_steered = False  # values may decide which token goes where
+
+    def start(self, picture: Tensor, sides: Sequence[int]) -> None:
+        def steps(side: int) -> Tensor:
+            shape = [-1 if axis == side else 1 for axis in range(picture.ndim)]
+            return torch.arange(1.0, picture.shape[side] + 1, dtype=torch.float32, device=picture.device).view(shape)
+
+        self._places[picture] = tuple(map(steps, sides))
+
+    def of(self, tensor: Tensor) -> Places | None:
+        places: Places | None = self._places.get(tensor)
+        return places
+
+    def handle(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        self.is_steered |= name in _STEERING
+        given = [] if name in METADATA else [each for each in trees.tensors((args, kwargs)) if each in self._places]
+        if given and trees.tensors(result):
+            with suppress(Exception):  # arguments in a form that no rule foresees
+                self._follow(name, function, args, kwargs, given, trees.tensors(result))
+        return result
+
+    def _follow(
+        self, name: str, function: Function, args: Any, kwargs: dict[str, Any], given: list[Tensor], made: list[Tensor]
+    ) -> None:
+        if name in ("__getitem__", "select", "narrow") and given[0].ndim == 3:
+            self._note_pick(lambda tokens: function(tokens, *args[1:], **kwargs), given[0])
+        if name in _MOVES or name == "pad":
+            sides = [self._moved(name, function, args, kwargs, side) for side in range(len(self._places[given[0]]))]
+            found: list[Places | None] = [*zip(*sides, strict=True)]
+        else:
+            found = [self._computed(name, args, kwargs, given, made[0])]
+        for tensor, places in zip(made, found, strict=False):
+            if places and tensor.is_floating_point() and (places := _if_varied(places)):
+                self._places[tensor] = places
+
+    def _note_pick(self, take: Callable[[Tensor], Tensor], sequence: Tensor) -> None:
+        length = sequence.shape[1]
+        taken = take(torch.arange(length, device=sequence.device)[:, None].expand(sequence.shape))
+        if taken.numel() and taken.min() == taken.max():
+            self.picked.setdefault(length, set()).add(int(taken.min()))
+
+    def _moved(self, name: str, function: Function, args: Any, kwargs: dict[str, Any], side: int) -> list[Tensor]:
+        """The operation itself, done to one coordinate."""
+
+        def coordinate(tensor: Tensor) -> Tensor:
+            if tensor not in self._places and not tensor.is_floating_point():
+                return tensor
+            own = self._places[tensor][side] if tensor in self._places else torch.zeros((), device=tensor.device)
+            whole: Tensor = own.float().expand(tensor.shape)
+            return whole.contiguous() if name.startswith("view") else whole
+
+        args, kwargs = trees.map_tensors(coordinate, (args, kwargs))
+        if name == "pad":  # whatever it pads with is from no place
+            call = named_arguments("input pad", args, kwargs)
+            return [functional.pad(call["input"], call["pad"])]
+        return trees.tensors(function(*args, **kwargs))
+
+    def _computed(
+        self, name: str, args: Any, kwargs: dict[str, Any], given: list[Tensor], made: Tensor
+    ) -> Places | None:
+        first, call = self.of(trees.tensors((args, kwargs))[0]), named_arguments("input dim", args, kwargs)
+        if name in ("linear", "scaled_dot_product_attention"):
+            return first and mean_place(first, [-1])
+        if name in _PRODUCTS:  # the rows of the one, or else the columns of the other
+            rows, columns = (
+                self.of(each) and mean_place(self._places[each], [at])
+                for each, at in zip(args[-2:], (-1, -2), strict=True)
+            )
+            places = rows if rows and (not columns or any(each.shape[-2] > 1 for each in rows)) else columns
+            return places and tuple(each[(None,) * (made.ndim - each.ndim)] for each in places)
+        if name == "einsum":
+            return self._contracted(args[0], trees.tensors(args))
+        if "conv" in name or "pool" in name or name == "interpolate":
+            return first and tuple(_resampled(each, given[0], made) for each in first) if made.ndim > 3 else None
+        if name in _REDUCTIONS and isinstance(call.get("dim"), int | Sequence):
+            dims = [call["dim"]] if isinstance(call["dim"], int) else [*call["dim"]]
+            return first and tuple(p if p.ndim == made.ndim else p.squeeze(dims) for p in mean_place(first, dims))
+        # Whatever else keeps the shape is taken to keep the places. Of several, the finest count.
+        alike = [self._places[each] for each in given if each.shape == made.shape]
+        return max(alike, key=lambda places: sum(map(torch.numel, places)), default=None)
+
+    def _contracted(self, equation: str, operands: Sequence[Tensor]) -> Places | None:
+        """Those of the first operand whose own axes still tell places apart."""
+        spelt, kept = equation.replace(" ", "").split("->")
+        found = []
+        for letters, operand in zip(spelt.split(","), operands, strict=True):
+            if places := self.of(operand):
+                places = mean_place(places, [at for at, letter in enumerate(letters) if letter not in kept])
+                shared = "".join(letter for letter in kept if letter in letters)
+                spread = tuple(slice(None) if letter in letters else None for letter in kept)
+                found.append(_if_varied(tuple(torch.einsum(f"{letters}->{shared}", each)[spread] for each in places)))
+        return next(filter(None, found), None)
+
+
+def mean_place(places: Places, dims: Sequence[int]) -> Places:
+    """Over the values that have one. The axes are kept."""
+    return tuple(each.sum(dims, True) / each.ne(0).sum(dims, True).clamp(min=1) for each in places) if dims else places
+
+
+def compact(coordinate: Tensor) -> Tensor:
+    """With the length 1 along each axis along which it does not vary."""
+    for axis in reversed(range(coordinate.ndim)):
+        first, last = coordinate.narrow(axis, 0, 1), coordinate.narrow(axis, -1, 1)
+        if not coordinate.stride(axis) or (_is_same(last, first) and _is_same(coordinate, first)):
+            coordinate = first
+    return coordinate.clone()
+
+
+def _is_same(ours: Tensor, theirs: Tensor) -> bool:
+    return bool((ours - theirs).abs_().max() < 1e-2)
+
+
+def _if_varied(places: Places) -> Places | None:
+    """What is pooled over the whole picture is from no place."""
+    places = tuple(map(compact, places))
+    return places if any(each.numel() > 1 for each in places) else None
+
+
+def _resampled(coordinate: Tensor, given: Tensor, made: Tensor) -> Tensor:
+    """Through a convolution, a pooling or a resizing. Only the order of the places need be right."""
+    [coordinate] = mean_place((coordinate,), [1])
+    for axis in range(2, made.ndim):
+        before, after = given.shape[axis], made.shape[axis]
+        if coordinate.shape[axis] > 1 and after < before:
+            stride = before // after
+            windows = coordinate.unfold(axis, before - (after - 1) * stride, stride)
+            coordinate = mean_place((windows,), [-1])[0][..., 0]
+        elif coordinate.shape[axis] > 1 and after > before:
+            lines = coordinate.movedim(axis, -1)
+            longer = functional.interpolate(lines.reshape(1, -1, before), after, mode="linear", align_corners=True)
+            coordinate = longer.reshape(*lines.shape[:-1], after).movedim(-1, axis)
+    return coordinate

@@ -1,0 +1,218 @@
+"""Tokens, heads and windows in whatever order a model keeps them, against that order worked out by hand."""
+
+import pytest
+import timm
+import torch
+from hook_cases import Block
+from media import save_sound, tone
+from references import assert_close, pictures, plain_hook, row, seeded
+from torch import nn
+from torch.nn import functional
+
+import hookrun
+
+IN_WINDOWS = torch.arange(16).view(2, 2, 2, 2).permute(0, 2, 1, 3).flatten().tolist()
+BY_COLUMN = torch.arange(16).view(4, 4).T.flatten().tolist()
+# How the sequence is made from the class token, two registers and the patches; then where the first and the last lie.
+LAYOUTS = {
+    "usual": (lambda c, r, p: [c, r, p], 0, range(3, 19)),
+    "class last": (lambda c, r, p: [p, c], 16, range(16)),
+    "class in the middle": (lambda c, r, p: [p[:, :8], c, p[:, 8:]], 8, [*range(8), *range(9, 17)]),
+    "registers last": (lambda c, r, p: [c, p, r], 0, range(1, 17)),
+    "registers first": (lambda c, r, p: [r, c, p], 2, range(3, 19)),
+    "by column": (lambda c, r, p: [c, p[:, BY_COLUMN]], 0, [1 + BY_COLUMN.index(cell) for cell in range(16)]),
+    "in windows": (lambda c, r, p: [c, p[:, IN_WINDOWS]], 0, [1 + IN_WINDOWS.index(cell) for cell in range(16)]),
+}
+
+
+class Attention(nn.Module):
+    """Four heads of two features. `gain` scales each head's result, as an edit does."""
+
+    def __init__(self, layout="bhqk"):
+        super().__init__()
+        self.layout, self.qkv, self.out, self.gain = layout, nn.Linear(8, 24), nn.Linear(8, 8), torch.ones(4, 1)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, 2)).unbind(2)
+        if self.layout == "bgrqk":
+            weights = torch.einsum("bqgrd,bkgd->bgrqk", q.unflatten(2, (2, 2)), k[:, :, :2]).softmax(-1)
+            heads = torch.einsum("bgrqk,bkgd->bqgrd", weights, v[:, :, :2]).flatten(2, 3)
+        elif self.layout == "sinks":
+            scores = torch.einsum("bqhd,bkhd->bhqk", q, k)
+            weights = functional.pad(scores, (0, 1)).softmax(-1)[..., :-1]
+            heads = (weights @ v.transpose(1, 2)).transpose(1, 2)
+        else:
+            weights = torch.einsum(f"bqhd,bkhd->{self.layout}", q, k).softmax(-1)
+            heads = torch.einsum(f"{self.layout},bkhd->bqhd", weights, v)
+        Attention.seen.append(weights.detach())
+        return x + self.out((heads * self.gain.to(x.device)).flatten(2))
+
+    seen = []  # noqa: RUF012
+
+
+def transformer(join, class_at):
+    def flow(m, x):
+        tokens, patches = m.tokens.weight.expand(len(x), -1, -1), m.embed(x).flatten(2).mT
+        return m.head(m.last(m.first(torch.cat(join(tokens[:, :1], tokens[:, 1:], patches), 1)))[:, class_at])
+
+    def parts():
+        ends = {"embed": nn.Conv2d(3, 8, 8, 8), "tokens": nn.Embedding(3, 8), "head": nn.Linear(8, 3)}
+        return {**ends, "first": Attention(), "last": Attention()}
+
+    return seeded(lambda: Block(flow, **parts()))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_pictures_tokens_are_found_where_they_lie(record, layout):
+    join, class_at, patches = LAYOUTS[layout]
+    model, x, patches = transformer(join, class_at), pictures(3), [*patches]
+    Attention.seen.clear()
+    activation, gradient = map(torch.tensor, plain_hook(model, "first", x))
+    steps = [(weights.mean(1) + torch.eye(weights.shape[-1])) / 2 for weights in Attention.seen[:2]]
+    a, g = (each[:, patches].unflatten(1, (4, 4)) for each in (activation, gradient))
+    sweep = {"reduce": ["mean", "cls", "pool:2"]}
+    mean, summary, pooled = record(model, x, layers="first", attribution=["gradcam", "rollout"], sweep=sweep).runs
+    assert_close(mean["first"].activation, a.mean((1, 2)))
+    assert_close(summary["first"].activation, activation[:, class_at])
+    assert_close(pooled["first"].activation, functional.avg_pool2d(a.movedim(3, 1), 2).movedim(1, 3))
+    assert_close(mean["first"].gradcam, (a * g.mean((1, 2), keepdim=True)).sum(3).relu())
+    assert_close(mean.attributions["rollout"], (steps[1] @ steps[0])[:, class_at, patches].unflatten(1, (4, 4)))
+
+
+def test_tokens_that_their_values_choose_are_on_no_grid(record):
+    def brightest(c, _, patches):
+        chosen = patches.sum(2).topk(patches.shape[1] // 4).indices
+        return [c, patches.gather(1, chosen[..., None].expand(-1, -1, 8))]
+
+    model, x = transformer(brightest, 0), pictures(3)
+    results = record(model, x, layers="first", attribution="hirescam")
+    assert "grid" not in results["first"].activation.attrs and results["first"].hirescam.shape == (3, 4)
+
+
+def test_a_volumes_patches_in_another_order(record):
+    def flow(m, x):
+        return m.head(m.mix(m.embed(x).permute(0, 3, 4, 2, 1).flatten(1, 3)).tanh().mean(1))
+
+    model = seeded(lambda: Block(flow, embed=nn.Conv3d(1, 5, 2, 2), mix=nn.Linear(5, 5), head=nn.Linear(5, 2)))
+    x = pictures(3, (6, 12)).view(3, 1, 6, 6, 6)
+    activation, gradient = map(torch.tensor, plain_hook(model, "mix", x))
+    true = (activation * gradient).sum(2).relu().unflatten(1, (3, 3, 3)).permute(0, 3, 1, 2)
+    assert_close(record(model, x, layers="mix", attribution="hirescam")["mix"].hirescam, true)
+
+
+def test_heads_ahead_of_windows_and_as_many_windows_as_rows(record):
+    sizes = {"img_size": 64, "embed_dims": (6, 6, 6), "num_heads": (3, 3, 3), "depths": (1, 1, 1), "num_classes": 3}
+    model, x = seeded(lambda: timm.models.nest.Nest(**sizes)), pictures(2, (64, 64))
+    layer = "levels.0.transformer_encoder.0.attn"
+    results = record(
+        model, x, layers=layer, hook=["forward", "attention"], edit={"kind": "zero", "layer": layer, "head": 1}
+    )
+    assert results[layer].activation.axes == ("sample", "window", "token", "feature")
+    assert results[layer].attention.axes == ("sample", "head", "window", "query", "key")
+    classes = model(x).argmax(1)
+    # NesT lays a head's features side by side with the other heads', and not one head after another.
+    model.get_submodule(layer).proj.register_forward_pre_hook(lambda _, x: x[0] * (torch.arange(6) % 3 != 1))
+    assert_close(results.samples["target"], model(x)[range(2), classes])
+
+
+def reader(middle):
+    def flow(m, ids):
+        return m.head(m.middle(m.embed(ids)).mean(1))
+
+    return seeded(lambda: Block(flow, embed=nn.Embedding(9, 8), middle=middle(), head=nn.Linear(8, 3)))
+
+
+IDS = torch.tensor([[1, 5, 2, 7], [3, 0, 8, 4], [6, 6, 1, 2]])  # as many tokens as there are heads
+
+
+@pytest.mark.parametrize(
+    ("layout", "axes"),
+    [("bqhk", "query head key"), ("bgrqk", "head head_2 query key"), ("sinks", "head query key")],
+)
+def test_a_head_is_a_head_in_any_layout(record, layout, axes):
+    model = reader(lambda: Attention(layout))
+    edit, sweep = {"kind": "zero", "layer": "middle", "head": 1}, {"edit.kind": ["none", "zero"]}
+    results = record(model, IDS, layers="middle", hook="attention", target=0, edit=edit, sweep=sweep)
+    plain, edited = results.runs
+    model(IDS)
+    assert_close(plain["middle"].attention, Attention.seen[-1])
+    assert plain["middle"].attention.axes == ("sample", *axes.split())
+    model.middle.gain[1] = 0
+    assert_close(edited.samples["target"], model(IDS)[:, 0])
+
+
+def test_an_attention_that_cannot_be_followed_is_not_passed_over(record):
+    def flow(m, x):
+        near = ((x @ x.mT).softmax(-1).diagonal(dim1=1, dim2=2)[..., None]) * x
+        return near + m.far(x)
+
+    model = reader(lambda: Block(flow, far=Attention()))
+    assert "attention_missed" in row(record(model, IDS, layers="middle", hook="attention"), "middle", "attention").cause
+    with pytest.raises(hookrun.BadInput, match="cannot follow to its heads"):
+        record(model, IDS, hook="none", edit={"kind": "zero", "layer": "middle", "head": 0})
+
+
+def test_rows_of_tokens_and_heads_are_not_counted_as_tokens(record):
+    model = reader(lambda: Block(lambda m, x: m.norm(x.reshape(-1, 2)).view_as(x), norm=nn.LayerNorm(2)))
+    with pytest.raises(hookrun.BadInput, match="no sequence of tokens"):
+        record(model, IDS, layers="middle.norm", positions="last")
+    results = record(model, IDS, layers="middle.norm", hook="forward", reduce="max")
+    assert_close(results["middle.norm"].activation, model.middle.norm(model.embed(IDS).view(3, -1, 2)).amax(1))
+
+
+def test_what_a_causal_convolution_discards_is_no_position(record):
+    model = reader(lambda: Block(lambda m, x: m.conv(x.mT)[..., :-2].mT, conv=nn.Conv1d(8, 8, 3, padding=2)))
+    true = model.middle.conv(model.embed(IDS).mT)[..., :4]
+    last, mean = record(model, IDS, layers="middle.conv", hook="forward", sweep={"reduce": ["last", "mean"]}).runs
+    assert_close(last["middle.conv"].activation, true[..., -1])
+    assert_close(mean["middle.conv"].activation, true.mean(2))
+
+
+@pytest.fixture
+def clip(tmp_path):
+    for number, seconds in enumerate((0.02, 0.03)):
+        save_sound(tmp_path / f"clips/{number}.wav", wave := tone(seconds, pitch=300 + 200 * number))
+    return tmp_path / "clips", torch.from_numpy(wave)[None, None]
+
+
+def test_a_sounds_class_token_is_no_moment(record, clip):
+    def flow(m, x):
+        frames = m.embed(x).mT
+        return m.head(m.mix(torch.cat([m.token.weight.expand(len(x), 1, -1), frames], 1))[:, 0])
+
+    parts = lambda: {"embed": nn.Conv1d(1, 8, 40, 40), "token": nn.Embedding(1, 8), "head": nn.Linear(8, 2)}  # noqa: E731
+    model, (folder, wave) = seeded(lambda: Block(flow, mix=Attention(), **parts())), clip
+    whole, mean, first = record(model, folder, layers="mix", sweep={"reduce": ["none", "mean", "cls"]}).runs
+    [true] = plain_hook(model, "mix", wave)[0]
+    assert_close(mean["mix"].activation[1], true[1:].mean(0))
+    assert_close(first["mix"].activation[1], true[0])
+    assert whole["mix"].activation.times(1)[:2] == pytest.approx([float("nan"), 20 / 16_000], nan_ok=True)
+
+
+def test_the_unit_of_a_convolved_spectrogram_is_its_channel(record, clip):
+    def flow(m, x):
+        return m.head(m.conv(m.bands(x)[:, None]).mean((2, 3)))
+
+    model = seeded(lambda: Block(flow, bands=nn.Conv1d(1, 6, 40, 40), conv=nn.Conv2d(1, 3, 3), head=nn.Linear(3, 2)))
+    results = record(model, clip[0], hook="none", target="unit(conv:1)")
+    assert_close(results.samples["target"][1], model.conv(model.bands(clip[1])[:, None])[0, 1].mean())
+
+
+def test_a_segmentations_probability_is_the_mean_over_its_pixels(record):
+    model, x = seeded(lambda: nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 2, 1))), pictures(2)
+    results = record(model, x, layers="0", target=1, attribution="hirescam", metrics="deletion")
+    chances = model(x).softmax(1).mean((2, 3))
+    assert_close(results.samples["confidence"], chances[range(2), results.samples["prediction"][:]])
+    blank = model(0 * x).softmax(1)[:, 1].mean().item()
+    assert results.metrics["0/hirescam.deletion"][:] == pytest.approx(
+        (chances[:, 1].detach().numpy() + blank) / 2, abs=0.05
+    )
+
+
+def test_a_metric_that_cannot_be_had_is_reported(record):
+    def flow(m, x):
+        return m.head(m.conv(torch.cat([x, x.flip(3)])).mean((2, 3))).unflatten(0, (2, -1)).mean(0)
+
+    model = seeded(lambda: Block(flow, conv=nn.Conv2d(3, 4, 3), head=nn.Linear(4, 2)))
+    results = record(model, pictures(2), layers="conv", attribution="gradcam", metrics="deletion")
+    assert row(results, "conv", "gradcam").cause == "no_positions" and not results.metrics
