@@ -350,8 +350,10 @@ def test_a_class_token_at_the_end_is_not_taken_for_a_prefix(record):
         return m.head(m.norm(tokens + torch.arange(17)[:, None]).mean(1))
 
     model = seeded(lambda: Block(flow, conv=nn.Conv2d(3, 6, 8, 8), norm=nn.Tanh(), head=nn.Linear(6, 2)))
-    with pytest.raises(hookrun.BadInput, match="axes="):
+    with pytest.raises(hookrun.BadInput, match="no class token"):  # the model does not read it
         record(model, pictures(), layers=["norm"], reduce="cls")
+    patches = plain_hook(model, "norm", pictures())[0][:, :16]
+    assert_close(record(model, pictures(), layers=["norm"], reduce="mean")["norm"].activation, patches.mean(1))
 
 
 class Masked(nn.Module):

@@ -177,8 +177,8 @@ class BatchAxisCheck:
         if key.layer:
             axes = self._by_places(key, axes, shape, view, motion, layout.folded)
         if key.kind == "heads":
-            names = ({"query": "token", "key": "feature"}.get(name, name) for name in axes.names)
-            axes = replace(axes.without_grid(), names=tuple(names))
+            names = tuple({"query": "token", "key": "feature"}.get(name, name) for name in axes.names)
+            axes = replace(axes.without_grid(), names=names)
         if value.sizes is not None and len(shape) >= 1 and not self._namer.declared_axes:  # nested or packed
             names = ("token", *["feature" if len(shape) == 2 else ""] * (len(shape) - 1))
             axes = replace(axes.without_grid(), names=names, positions_known=True)
@@ -188,7 +188,7 @@ class BatchAxisCheck:
         """The axes, mended by where in the picture the values come from."""
         has_heads = key.kind in _BY_HEAD and len(shape) > 2
         found = self._trials.places(key) if has_heads or may_be_misread(axes, shape) else None
-        places = found and tuple(map(view, found[0]))
+        places = tuple(map(view, found[0])) if found and view(found[0][0]).shape == shape else None
         if has_heads:
             windows = {*motion.sequence, *(motion.picture or ()), *(varied_axes(places) if places else ())}
             axes = with_heads(axes, shape, windows, folded)

@@ -131,7 +131,7 @@ class PlaceTrace(OperationTap):
         return next(filter(None, found), None)
 
 
-def mean_place(places: Places, dims: Sequence[int]) -> Places:
+def mean_place(places: Places, dims: list[int]) -> Places:
     """Over the values that have one. The axes are kept."""
     return tuple(each.sum(dims, True) / each.ne(0).sum(dims, True).clamp(min=1) for each in places) if dims else places
 

@@ -138,7 +138,7 @@ class Trials:
         """Where in the first example's picture or volume each of the tensor's values comes from, if that is known."""
         trace, values = self._traced
         places = trace.of(values[key].tensor) if key in values else None
-        return places and (tuple(each.expand(values[key].tensor.shape) for each in places), trace)
+        return (tuple(each.expand(values[key].tensor.shape) for each in places), trace) if places else None
 
     @cached_property
     def _traced(self) -> tuple[PlaceTrace, Values]:

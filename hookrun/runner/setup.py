@@ -1,7 +1,7 @@
 """A model with its data, ready for dry runs and real ones."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -107,7 +107,7 @@ class Setup:
         """What is made once for a pass, such as the weights in other forms. It goes when the model does."""
         return {}
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once(self, key: object, make: Callable[[], T]) -> T:
         """What `make` gave when it was first asked for under this key."""
         if key not in self.derived:
             self.derived[key] = make()
