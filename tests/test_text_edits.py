@@ -257,7 +257,9 @@ def test_a_long_sweep_leaves_out_the_rows_that_reach_no_result(llama, monkeypatc
     results = llama.record(target=DIFFERENCE, edit={"kind": "zero"}, sweep=sweep, batch_size=3, device="cpu")
     lengths = [len(llama.ids(each["text"])) for each in ROWS]
     rows = 3 * max(lengths)
-    assert {int(flags.sum()) for flags in found[0].values()} == {0, rows - sum(lengths), rows - 3}
+    padding = rows - sum(lengths)
+    # A first token has one key, so its query is idle too. Its gradient is exactly zero only on some processors.
+    assert {int(flags.sum()) for flags in found[0].values()} - {padding + 3} == {0, padding, rows - 3}
     for number, run in enumerate(results.runs):
         hook = {("model.layers.0", "model.layers.1.self_attn.o_proj")[number // 16]: replaced((..., number % 16), 0)}
         assert_close(run.samples.target[:], [llama.difference(each, after=hook) for each in ROWS])
