@@ -4,7 +4,8 @@
 
 `channels` zeroes each channel of resnet18's layer3, and `heads` patches each head of GPT-2. hookrun makes every edit,
 and its time includes the dry runs, the audit and the file. The other sides cost the same for each edit of a layer, so
-they make a few, and their time is scaled to the whole sweep. A peer that is not installed is left out.
+they make a few, and their time is scaled to the whole sweep. No side's time has its imports or the loading of its
+model in it. A peer that is not installed is left out.
 """
 
 import argparse
@@ -14,6 +15,8 @@ import logging
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +59,8 @@ class Prompts:
     def __init__(self, options):
         from transformers import AutoTokenizer
 
-        self.rows = [json.loads(line) for line in Path(options.prompts).read_text("utf-8").splitlines() if line.strip()]
+        rows = [json.loads(line) for line in Path(options.prompts).read_text("utf-8").splitlines() if line.strip()]
+        self.rows = [*islice(cycle(rows), options.count or len(rows))]
         self.tokenizer = AutoTokenizer.from_pretrained(options.model)
         self.tokenizer.pad_token = self.tokenizer.eos_token
         self.answer, self.wrong = (self.batch(column)["input_ids"][:, 0] for column in ("answer", "wrong"))
@@ -169,51 +173,59 @@ PEERS = {  # the module that it needs, what loads its model, and what sets it up
 }
 
 
-def heads(options, scratch):
-    import torch
+def patch_heads(name, prompts, layers, heads, output):
+    """hookrun's side, in a process of its own that is set up as its command line's is."""
+    from hookrun.runner import machine
 
-    import hookrun
+    machine.tune_process()
+    from hookrun import run
 
-    prompts, config = Prompts(options), load_gpt2(options.model).config  # which warms the imports and the disk
-    layers, numbers = range(config.n_layer)[-options.layers :], range(config.n_head)[: options.heads]
-    count = len(layers) * len(numbers)
-    model, loading = timed(load_gpt2, options.model)
+    model = load_gpt2(name)
     log, clock = logging.getLogger("hookrun"), PlanClock()
     log.setLevel(logging.INFO)
     log.addHandler(clock)
+    sweep = {"edit.layer": [f"transformer.h.{at}.attn" for at in json.loads(layers)], "edit.head": range(int(heads))}
+    keys = {"hook": "none", "target": "logit(answer)-logit(wrong)", "edit": {"kind": "patch", "source": "corrupt"}}
     results, working = timed(
-        hookrun.run,
-        model,
-        options.prompts,
-        hook="none",
-        target="logit(answer)-logit(wrong)",
-        edit={"kind": "patch", "source": "corrupt"},
-        sweep={"edit.layer": [f"transformer.h.{layer}.attn" for layer in layers], "edit.head": numbers},
-        device="cpu",
-        output=scratch / "heads.h5",
+        run, model, prompts, sweep=sweep, device="cpu", output=f"{output}.h5", overwrite=True, **keys
     )
     start_up = working - (time.perf_counter() - clock.planned)
-    ours = targets(results).reshape(len(layers), len(numbers), -1)
-    sides = {"hookrun": (count, working, loading, "")}
+    np.savez(output, targets=targets(results), working=working, start_up=start_up)
+
+
+def heads(options, scratch):
+    import torch
+
+    prompts, config = Prompts(options), load_gpt2(options.model).config  # which warms the disk
+    layers, numbers = range(config.n_layer)[-options.layers :], range(config.n_head)[: options.heads]
+    count, table, saved = len(layers) * len(numbers), scratch / "prompts.jsonl", scratch / "heads.npz"
+    table.write_text("".join(json.dumps(each) + "\n" for each in prompts.rows), "utf-8")
     # Another few heads in each layer, so that more of hookrun's are checked.
     per_layer = min(options.peer_heads, len(numbers))
     some = [(at, (at * per_layer + step) % len(numbers)) for at in range(len(layers)) for step in range(per_layer)]
-    for side, (module, load, set_up) in PEERS.items():
-        if importlib.util.find_spec(module) is None:
-            print(f"{side} is left out: pip install '.[bench]'", file=sys.stderr)
-            continue
-        importlib.import_module(module)
-        model, loading = timed(load, options.model)
-        with torch.no_grad():
-            patch, shared = timed(set_up, model, prompts)
-            values, seconds = zip(*(timed(patch, layers[at], head) for at, head in some), strict=True)
-        gap = require_same(side, values, np.stack([ours[place] for place in some]))
-        sides[side] = len(some), shared + count * np.mean(seconds), loading, gap
-    row("side", "patches run", "ms a patch", "with loading", "of the loop's", "largest difference", header=True)
-    for side, (made, working, loading, gap) in sides.items():
-        costs = (f"{1000 * seconds / count:.0f}" for seconds in (working, working + loading))
-        row(side, str(made), *costs, f"{working / sides['plain loop'][1]:.2f}", gap)
-    print(f"\nOf hookrun's {sides['hookrun'][1]:.1f} s, {start_up:.1f} went on start-up, before its first batch.")
+    peers = {side: peer for side, peer in PEERS.items() if importlib.util.find_spec(peer[0])}
+    for side in PEERS.keys() - peers:
+        print(f"{side} is left out: pip install '.[bench]'", file=sys.stderr)
+    turns, gaps = defaultdict(list), {}
+    for _ in range(options.repeats):
+        measure(__file__, "patch", options.model, table, [*layers], len(numbers), saved)
+        with np.load(saved) as found:
+            ours = found["targets"].reshape(len(layers), len(numbers), -1)
+            turns["hookrun"].append(found["working"])
+            turns["hookrun, after its start-up"].append(found["working"] - found["start_up"])
+        for side, (module, load, set_up) in peers.items():
+            importlib.import_module(module)
+            model = load(options.model)
+            with torch.no_grad():
+                patch, shared = timed(set_up, model, prompts)
+                values, seconds = zip(*(timed(patch, layers[at], head) for at, head in some), strict=True)
+            gaps[side] = require_same(side, values, np.stack([ours[place] for place in some]))
+            turns[side].append(shared + count * np.mean(seconds))
+    row("side", "ms a patch (range)", "of the loop's", "largest difference", header=True)
+    for side, seconds in turns.items():
+        least, middle, most = np.quantile(seconds, [0, 0.5, 1]) * 1000 / count
+        share = np.median(seconds) / np.median(turns["plain loop"])
+        row(side, f"{middle:.0f} ({least:.0f} to {most:.0f})", f"{share:.2f}", gaps.get(side, ""))
 
 
 def zero_channels(side, count, pictures, output):
@@ -262,6 +274,8 @@ def main():
     parser.add_argument("parts", nargs="*", help="channels, heads; by default both")
     parser.add_argument("--model", default="openai-community/gpt2", help="a GPT-2 of any size")
     parser.add_argument("--prompts", default=PROMPTS, help="JSON Lines of text, corrupt, answer and wrong")
+    parser.add_argument("--count", type=int, help="how many prompts, going round the file as often as need be")
+    parser.add_argument("--repeats", type=int, default=3, help="the turns that each side of `heads` takes")
     parser.add_argument("--layers", type=int, default=0, help="patches only the last N layers")
     parser.add_argument("--heads", type=int, help="patches only the first N heads of each")
     parser.add_argument("--peer-heads", type=int, default=1, help="how many heads a layer the other sides patch")
@@ -278,4 +292,5 @@ def main():
 
 
 if __name__ == "__main__":
-    zero_channels(*sys.argv[2:]) if sys.argv[1:2] == ["zero"] else main()
+    child = {"zero": zero_channels, "patch": patch_heads}.get("".join(sys.argv[1:2]))
+    child(*sys.argv[2:]) if child else main()

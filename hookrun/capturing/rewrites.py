@@ -3,11 +3,11 @@
 Nothing in the model is changed: a tap answers its calls from prepared copies of the weights.
 """
 
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ _PARAMETERS = {
     "batch_norm": "input running_mean running_var weight bias training momentum eps",
 }
 _ACTIVATIONS = {"relu": "relu", "relu_": "relu", "gelu": "gelu", "silu": "swish"}  # to oneDNN's names
-_tanh_gelu = partial(functional.gelu, approximate="tanh")
+_GELU_SLOPE = math.sqrt(8 / math.pi)
 
 
 class Diverged(Exception):
@@ -149,6 +149,14 @@ class _Planner(OperationTap):
                 self._layers[key] = _Layer(call["weight"], call.get("bias"), name == "addmm")
                 self._results[id(result)] = result, self._layers[key], 0
         return result
+
+
+def _tanh_gelu(given: Tensor) -> Tensor:
+    """On a CPU by way of a sigmoid, which is the same function and takes less than half of the time of torch's tanh."""
+    if given.requires_grad or not given.is_cpu or given.dtype != torch.float32:
+        return functional.gelu(given, approximate="tanh")
+    factor = torch.addcmul(given.new_full((), _GELU_SLOPE), given, given, value=0.044715 * _GELU_SLOPE)
+    return factor.mul_(given).sigmoid_().mul_(given)
 
 
 def _is_gelu(module: nn.Module, like: Tensor) -> bool:
