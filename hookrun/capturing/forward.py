@@ -154,6 +154,7 @@ class Calls:
         self.open: list[Call] = []  # those that have not returned yet, outermost first
         self.returned: list[CallName] = []
         self.borrowed: Mapping[str, str] = {}  # a layer, and the function that does its work with its weights
+        self.observed: Collection[str] = ()  # the layers whose own forward hooks are to see what the taps hand on
         self._taps = taps
         self._taps_at: dict[str, list[Tap]] = {}
         for tap in taps:
@@ -202,10 +203,13 @@ class Calls:
             self._announced = layer
             return given
 
+        def after(_: nn.Module, __: Any, output: Any) -> Any:
+            return self.leave(layer, output)
+
         module = self.model[layer]
         # Unbound, as a scripted module refuses the methods, though it runs hooks when Python calls it.
         stack.callback(nn.Module.register_forward_pre_hook(module, before, with_kwargs=True).remove)
-        stack.callback(nn.Module.register_forward_hook(module, lambda _, __, out: self.leave(layer, out)).remove)
+        stack.callback(nn.Module.register_forward_hook(module, after, prepend=layer in self.observed).remove)
         if isinstance(module, torch.jit.ScriptModule):
             return
         own_forward = module.forward

@@ -1,22 +1,23 @@
-"""The hooks that a model already has."""
+"""The hooks that a model already has, and the tensors that it keeps."""
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hookrun.capturing.forward import Function, OperationTap, forward
+from hookrun.capturing.forward import Call, Calls, Function, OperationTap, Tap, forward
 from hookrun.capturing.frames import model_place, running_modules, short_place
 from hookrun.capturing.layers import Layers
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.restore import preserved, undoing_writes
 from hookrun.capturing.torch_private import hook_tables, tensor_hook_tables, unwrap_hook
 from hookrun.common.patterns import ROOT
-from hookrun.tensors.batch import Batch
+from hookrun.tensors import trees
+from hookrun.tensors.batch import Arguments, Batch
 from hookrun.tensors.seeding import seeded
 
 _REGISTRARS = {"register_hook": "tensor", "retain_grad": "retain_grad"}
@@ -102,6 +103,43 @@ def hook_variables(layers: Layers) -> list[object]:
         own = getattr(getattr(function, "__self__", function), "__dict__", {})
         found += [own, *own.values()]
     return found
+
+
+class Stashes(Tap):
+    """Finds the layers whose output the model also keeps, as in `self.features = output`, and may read from there.
+
+    It goes ahead of a tap that hands on copies, so only what was kept within the layer can be the output itself.
+    """
+
+    def __init__(self, layers: Collection[str]) -> None:
+        self.at, self.layers = layers, set[str]()
+        self._given: dict[Call, list[Tensor]] = {}
+        self._made: list[tuple[str, Tensor]] = []
+
+    @contextmanager
+    def attached(self, calls: Calls) -> Iterator[None]:
+        holders = [*map(vars, calls.model.model.modules()), *hook_variables(calls.model)]
+        before = {id(tensor): tensor for tensor in _held(holders)}
+        yield
+        kept = {*map(id, _held(holders))} - before.keys()
+        self.layers = {layer for layer, tensor in self._made if id(tensor) in kept}
+
+    def enter(self, call: Call, given: Arguments) -> Arguments:
+        self._given[call] = trees.tensors(given)
+        return given
+
+    def leave(self, call: Call, output: Any) -> Any:
+        given = {*map(id, self._given.pop(call))}
+        self._made += [(call.layer, tensor) for tensor in trees.tensors(output) if id(tensor) not in given]
+        return output
+
+
+def _held(values: Iterable[object], depth: int = 3) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif depth and isinstance(value, dict | list | tuple):
+            yield from _held(value.values() if isinstance(value, dict) else value, depth - 1)
 
 
 @contextmanager

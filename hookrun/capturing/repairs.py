@@ -47,6 +47,7 @@ class Repairs(Tap):
     sharing: frozenset[str] = frozenset()  # layers whose output shares its memory with a tensor that others hold
     several: frozenset[str] = frozenset()  # layers with several outputs, one of which may be made from another
     aliased: frozenset[str] = frozenset()  # layers whose output the model relies on not being a copy
+    observed: frozenset[str] = frozenset()  # layers whose own forward hooks only read, and may keep, the output
     unprobed: Mapping[str, Finding] = field(default_factory=dict)  # layers whose gradient cannot be had, and why
     exposed: frozenset[str] = frozenset()  # layers that a target is read from
     once_nested: frozenset[Key] = frozenset()  # dense now that the fast path is off, and to be masked
@@ -67,7 +68,7 @@ class Repairs(Tap):
 
     @contextmanager
     def attached(self, calls: Calls) -> Iterator[None]:
-        model, calls.borrowed, calls.exposed = calls.model, self.borrowed, self.exposed
+        model, calls.borrowed, calls.exposed, calls.observed = calls.model, self.borrowed, self.exposed, self.observed
         with ExitStack() as stack:
             stack.enter_context(torch_private.running_eagerly())
             for switch in self.switches:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookrun.capturing.torch_private import hook_tables, set_buffer, version
+from hookrun.capturing.torch_private import set_buffer, version
 from hookrun.common.messages import log
 
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
@@ -44,8 +44,8 @@ def patched(owner: object, name: str, value: Any) -> Iterator[None]:
 class Contents:
     """What some containers, objects, tensors, arrays and generators hold now. Only what changes is written to."""
 
-    def __init__(self, values: Iterable[object], depth: int, passed_over: Iterable[object] = ()) -> None:
-        self._seen = {*map(id, passed_over)}
+    def __init__(self, values: Iterable[object], depth: int) -> None:
+        self._seen: set[int] = set()
         self._empty: list[Any] = []
         self._containers: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
@@ -111,19 +111,18 @@ class Contents:
 
 
 class ModelState(Contents):
-    """The attributes and buffers of a model's modules, and their hooks if `with_hooks`."""
+    """The attributes, buffers and hooks of a model's modules."""
 
-    def __init__(self, model: nn.Module, with_hooks: bool = False) -> None:
+    def __init__(self, model: nn.Module) -> None:
         modules = _ready_modules(model)
-        hooks = () if with_hooks else (table for module in modules for table in hook_tables(module).values())
         buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
-        super().__init__([*map(vars, modules), *buffers], _DEPTH + 1, hooks)
+        super().__init__([*map(vars, modules), *buffers], _DEPTH + 1)
 
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Put back the model's attributes, hooks, mode and buffers, and its parameters' place, type and gradients."""
-    modules, state = _ready_modules(model), ModelState(model, with_hooks=True)
+    modules, state = _ready_modules(model), ModelState(model)
     modes = [(module, module.training) for module in modules]
     parameters = [(p, p.data, p.requires_grad, p.grad) for module in modules for p in module.parameters(False)]
     buffers = [(module, *named) for module in modules for named in module.named_buffers("", False, False)]

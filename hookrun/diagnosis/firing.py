@@ -70,6 +70,7 @@ def check_firing(dry: DryRuns, plain: PlainRun, wanted: Wanted, fast_path: bool 
         pure=seen.check.pure_layers(),
         sharing=frozenset(seen.check.sharing),
         several=frozenset(seen.check.several),
+        observed=seen.check.observed_layers(),
     )
     findings = [
         *output_moved(seen.keys, dry.moved(seen.output, plain.output, plain.samples)),
@@ -113,6 +114,8 @@ class _Visit:
     keywords: bool
     snapshots: dict[Key, TensorSnapshot] = field(default_factory=dict)
     before_hooks: list[Tensor] | None = None  # copies of the output, where the model has forward hooks of its own
+    computed: list[Tensor] = field(default_factory=list)  # and the output itself
+    is_observed: bool = False  # those hooks handed on the very same tensors
     wrote_input: bool = False
     changed_by_hook: bool = False
     plain_output: bool = True  # a tensor or a flat tuple, which is all that a module backward hook can follow
@@ -142,7 +145,8 @@ class HookCheck(Tap):
 
     def computed(self, call: Call, output: Any) -> None:
         if self._hooks_on(call.layer):
-            self._visits[call].before_hooks = _copies(output)
+            visit = self._visits[call]
+            visit.before_hooks, visit.computed = _copies(output), trees.tensors(output)
 
     def leave(self, call: Call, output: Any) -> Any:
         visit, leaves = self._visits[call], trees.leaves(output)
@@ -158,6 +162,8 @@ class HookCheck(Tap):
         if (before := visit.before_hooks) is not None:
             now = _copies(output)
             visit.changed_by_hook = len(now) != len(before) or any(map(difference, now, before))
+            is_same = [*map(id, visit.computed)] == [*map(id, trees.tensors(output))]
+            visit.is_observed = is_same and not visit.changed_by_hook
         return call.map_outputs(visit.note, output)
 
     def inspect_map(self, key: Key, found: AttentionMap) -> None:
@@ -177,6 +183,11 @@ class HookCheck(Tap):
         """Those that left their inputs alone at every call."""
         writing = {call.layer for call, visit in self._visits.items() if visit.wrote_input}
         return frozenset(call.layer for call in self._visits) - writing
+
+    def observed_layers(self) -> frozenset[str]:
+        """Those with forward hooks that left their output alone at every call."""
+        others = {call.layer for call, visit in self._visits.items() if call.route == "call" and not visit.is_observed}
+        return frozenset(call.layer for call, visit in self._visits.items() if visit.is_observed) - others
 
     def findings(self, copies: Mapping[Key, Value], repairs: Repairs) -> Iterator[tuple[Key, Finding]]:
         """What a plain hook would get wrong, for each tensor and its gradient. Call it before the model is reset."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hookrun.capturing.forcing import Cut, ForceGradients
 from hookrun.capturing.forward import Call, Tap, forward
-from hookrun.capturing.hooks import Hook, TensorHooks, installed_hooks, lifted
+from hookrun.capturing.hooks import Hook, Stashes, TensorHooks, installed_hooks, lifted
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.replacing import Replace
 from hookrun.capturing.taps import Recorder, Wanted
@@ -227,9 +227,10 @@ class _GradientCheck:
 
     def _measure(self, reference: Any, watching: Sequence[Tap]) -> tuple[dict[Key, Value], Noted]:
         """The gradients, and what was found on the way. It goes round again after each repair."""
-        with self._trial(None, *watching) as trial:
+        stashes = Stashes({layer for layer, kinds in self.wanted.items() if "gradient" in kinds} - self.repairs.aliased)
+        with self._trial(None, *watching, stashes) as trial:
             self.moved = self.dry.moved(trial.output, reference, self.samples)
-            if aliased := trial.recorder.aliased or (self.moved and self._aliased(reference)):
+            if aliased := trial.recorder.aliased or stashes.layers or (self.moved and self._aliased(reference)):
                 self.repairs = replace(self.repairs, aliased=self.repairs.aliased | aliased)
             else:
                 try:

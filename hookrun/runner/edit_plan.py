@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hookrun.capturing.forward import Tap
+from hookrun.capturing.hooks import Stashes
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.replacing import Replace
 from hookrun.capturing.replay import Memory, Replay, TileAxes
@@ -48,11 +49,11 @@ def plan_aliases(engine: Engine, plan: EditPlan, plain: Sequence[BatchResult]) -
     diagnosis, repairs = engine.diagnosis, engine.strategy.repairs
     sites = {site for edit in plan.edits if not edit.estimate for site in edit.sites() if site[1] != "heads"}
 
-    def disturbs(tried: Iterable[tuple[str, str]], aliased: Iterable[str] = ()) -> bool:
+    def disturbs(tried: Iterable[tuple[str, str]], aliased: Iterable[str] = (), *taps: Tap) -> bool:
         keys = (key for site in tried for key in diagnosis.keys(*site) if diagnosis.tensors[key].is_float)
         strategy = replace(engine.strategy, repairs=replace(repairs, copy_saved=True))
         copying = Replace(dict.fromkeys(keys, lambda own: own.data.clone()), repairs_with(repairs, aliased))
-        [ours, *_] = engine.run(engine.first_samples, strategy, taps=[copying])
+        [ours, *_] = engine.run(engine.first_samples, strategy, taps=[*taps, copying])
         tensors = (
             (rows.tensor, ours.tensors.get(key, rows).tensor)
             for key, rows in plain[0].tensors.items()
@@ -61,9 +62,10 @@ def plan_aliases(engine: Engine, plan: EditPlan, plain: Sequence[BatchResult]) -
         limit = 0.1 if strategy.half else 10 * engine.placement.rounding
         return any(difference(*pair) > limit for pair in (*outcomes(ours, plain[0]), *tensors))
 
-    if not sites or not disturbs(sites):
-        return plan
-    aliased = frozenset(layer for layer, kind in sites if disturbs([(layer, kind)]))
+    stashes = Stashes({layer for layer, kind in sites if kind == "activation"})
+    if not sites or not disturbs(sites, (), stashes):
+        return replace(plan, aliased=frozenset(stashes.layers))
+    aliased = frozenset(layer for layer, kind in sites if layer in stashes.layers or disturbs([(layer, kind)]))
     if disturbs(sites, aliased):
         raise BadInput(
             f"The model writes through the tensors of {some(sorted(aliased)) or 'the edited layers'} to others, which "
