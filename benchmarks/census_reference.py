@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     batch_axis: int = 0
     real: tuple[int, ...] | None = None  # each sample's real positions, where even a sample alone has padding
     patches: bool = False  # its tokens fill a square
+    order: tuple[int, ...] = ()  # the patch at each cell of that square, unless they come row by row
 
     def applies(self, how: str) -> bool | None:
         has_grid = len(self.axes) == 2 or self.patches
@@ -48,6 +49,7 @@ class Layout(NamedTuple):
             return row.norm()
         row = row.narrow(first, self.prefix, row.shape[first] - self.prefix)
         if how == "pool:2":
+            row = row.index_select(first, torch.tensor(self.order)) if self.order else row
             grid = row.unflatten(first, (math.isqrt(row.shape[first]), -1)) if self.patches else row
             pooled = nn.functional.adaptive_avg_pool2d(grid.movedim((first, first + 1), (1, 2)), 2)
             return pooled.movedim((1, 2), (first, first + 1))

@@ -62,7 +62,7 @@ SHRUNK = {
     "vitamin": {"depth": 2},
 }
 # In float32 their rounding passes the tolerance: on grids so small, one flipped ReLU moves the whole gradient.
-IN_FLOAT64 = ("dla", "inception_v4", "selecsls")
+IN_FLOAT64 = ("dla", "inception_v3", "inception_v4", "selecsls")
 # CSATv2's spatial attention runs across the batch. Its values hide that, and the audit finds it in the gradients.
 TRUE_WARNINGS = {"csatv2": frozenset({"recomputed"})}
 
@@ -123,5 +123,9 @@ def layout(model, name, module, shapes):
     if len(shape) == 4 and shape[2] > 1:
         return {1: Layout((1, 2)), 3: Layout((0, 1))}.get(shape.index(channels))
     if len(shape) == 3 and shape[2] == channels and shape[1] > 1:
-        return patch_layout(shape[1], any("cls_token" in name for name, _ in model.named_parameters()))
+        found = patch_layout(shape[1], any("cls_token" in name for name, _ in model.named_parameters()))
+        if hasattr(model, "reroll") and name.startswith("blocks."):  # Hiera's own way back to the picture's order
+            cells = model.reroll(torch.arange(shape[1]).view(1, -1, 1), int(name.partition(".")[2]))
+            found = found._replace(order=tuple(cells.flatten().tolist()))
+        return found
     return None

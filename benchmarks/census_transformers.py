@@ -212,7 +212,10 @@ def layout(model, kind, family, real, name, module, shapes):
             return convolution_layout(name, module, shape)
         if kind == "detector" and "decoder" in name:  # learned queries
             return Layout((0,), sequence=None)
-        return patch_layout(shape[1], class_token=True) if math.isqrt(shape[1]) > 1 else None
+        found, side = patch_layout(shape[1], class_token=True), math.isqrt(shape[1])
+        if kind == "spectrogram":  # which the model turns on its side
+            found = found._replace(order=tuple(torch.arange(side**2).view(side, side).T.flatten().tolist()))
+        return found if side > 1 else None
 
     if any(len(each) != 3 for each in shapes):
         return None

@@ -154,7 +154,7 @@ def test_an_attention_that_cannot_be_followed_is_not_passed_over(record):
 
 def test_rows_of_tokens_and_heads_are_not_counted_as_tokens(record):
     model = reader(lambda: Block(lambda m, x: m.norm(x.reshape(-1, 2)).view_as(x), norm=nn.LayerNorm(2)))
-    with pytest.raises(hookrun.BadInput, match="no sequence of tokens"):
+    with pytest.raises(hookrun.BadInput, match="rows are not the sample's tokens"):
         record(model, IDS, layers="middle.norm", positions="last")
     results = record(model, IDS, layers="middle.norm", hook="forward", reduce="max")
     assert_close(results["middle.norm"].activation, model.middle.norm(model.embed(IDS).view(3, -1, 2)).amax(1))
@@ -216,3 +216,117 @@ def test_a_metric_that_cannot_be_had_is_reported(record):
     model = seeded(lambda: Block(flow, conv=nn.Conv2d(3, 4, 3), head=nn.Linear(4, 2)))
     results = record(model, pictures(2), layers="conv", attribution="gradcam", metrics="deletion")
     assert row(results, "conv", "gradcam").cause == "no_positions" and not results.metrics
+
+
+def patches_through(arrange, width):
+    """A picture's patches of `width` channels, in some arrangement at `layer`."""
+
+    def flow(m, x):
+        return m.head(m.layer(arrange(m.embed(x))).tanh().flatten(1)[:, :32])
+
+    return seeded(lambda: Block(flow, embed=nn.Conv2d(3, width, 4, 4), layer=nn.Identity(), head=nn.Linear(32, 3)))
+
+
+@pytest.mark.parametrize(
+    ("arrange", "size", "width", "axes"),
+    [
+        (lambda x: x.flatten(2).mT, (32, 32), 64, ("token", "feature")),
+        (lambda x: x.flatten(2).mT, (16, 16), 16, ("token", "feature")),
+        (lambda x: x.flatten(2), (32, 32), 64, ("channel", "token")),
+        (lambda x: x.permute(0, 3, 2, 1), (16, 32), 8, ("width", "height", "channel")),
+        (lambda x: x.permute(0, 2, 3, 1), (32, 32), 8, ("height", "width", "channel")),
+        (lambda x: x.permute(0, 2, 1, 3), (32, 32), 8, ("height", "channel", "width")),
+        (lambda x: x.mT, (32, 32), 8, ("channel", "width", "height")),
+        (lambda x: functional.adaptive_avg_pool2d(x, 2), (16, 32), 8, ("channel", "height", "width")),
+    ],
+)
+def test_sizes_that_coincide_do_not_name_the_axes(record, arrange, size, width, axes):
+    model, x = patches_through(arrange, width), pictures(3, size)
+    whole, mean = record(model, x, layers="layer", hook="forward", sweep={"reduce": ["none", "mean"]}).runs
+    assert whole["layer"].activation.axes[1:] == axes
+    assert_close(mean["layer"].activation, model.embed(x).mean((2, 3)))
+
+
+def test_a_layer_that_mixes_as_many_tokens_as_it_has_channels_is_not_guessed_at(record):
+    model = seeded(lambda: timm.models.MlpMixer(img_size=32, patch_size=8, num_blocks=1, embed_dim=16, num_classes=3))
+    with pytest.raises(hookrun.BadInput, match="cannot tell which of its axes are positions"):
+        record(model, pictures(3), layers="blocks.0.mlp_tokens", hook="forward", reduce="mean")
+
+
+@pytest.mark.parametrize(
+    ("prepare", "is_displaced"),
+    [
+        (lambda x: x.flip(3), True),
+        (lambda x: x.roll(12, 2), True),
+        (lambda x: x[..., 12:36, 12:36], True),
+        (lambda x: functional.pad(x, (0, 24)), True),
+        (lambda x: torch.cat(x.chunk(2, 2), 3), True),
+        (lambda x: x, False),
+        (lambda x: x.mT, False),
+        (lambda x: functional.pad(x, (1, 1, 1, 1)), False),
+        (lambda x: functional.max_pool2d(x[..., :47, :47], 3, 2, 1), False),
+        (lambda x: functional.interpolate(functional.avg_pool2d(x, 16), scale_factor=16), False),
+    ],
+)
+def test_a_map_that_does_not_lie_over_the_picture_says_so(record, prepare, is_displaced):
+    def flow(m, x):
+        return m.head(m.conv(prepare(x)).tanh().mean((2, 3)))
+
+    model = seeded(lambda: Block(flow, conv=nn.Conv2d(3, 4, 2, 2), head=nn.Linear(4, 3)))
+    results = record(model, pictures(2, (48, 48)), layers="conv", hook="none", attribution="layercam")
+    assert ("displaced_map" in row(results, "conv", "layercam").cause) == is_displaced
+
+
+def padded_texts():
+    ids = torch.randint(1, 20, (4, 7), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(7) < torch.tensor([7, 4, 6, 5])[:, None]).long()
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+class Reads(nn.Module):
+    def __init__(self, arrange):
+        super().__init__()
+        self.arrange, self.embed, self.layer, self.head = arrange, nn.Embedding(20, 5), nn.Tanh(), nn.Linear(5, 3)
+
+    def forward(self, input_ids, attention_mask):
+        return self.head(self.layer(self.arrange(self.embed, input_ids))[:, 0])
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda embed, ids: embed(ids).flip(1),
+        lambda embed, ids: embed(ids.flip(1)),
+        lambda embed, ids: embed(ids)[:, torch.arange(ids.shape[1] - 1, -1, -1)],
+        lambda embed, ids: torch.cat([embed.weight[:3].expand(len(ids), -1, -1), embed(ids)], 1),
+        lambda embed, ids: embed(ids)[:, ::2],
+    ],
+)
+def test_positions_are_not_counted_among_other_tokens_than_the_texts(record, arrange):
+    model, texts = seeded(lambda: Reads(arrange)), padded_texts()
+    for keys in ({"positions": 1}, {"edit": {"kind": "zero", "layer": "layer", "at": "1:"}}):
+        with pytest.raises(hookrun.BadInput, match=r"not (those of )?the sample's"):
+            record(model, texts, layers="layer", hook="forward", **keys)
+    alone = (ids[mask > 0][None] for ids, mask in zip(*texts.values(), strict=True))
+    means = torch.cat([arrange(model.embed, ids).tanh().mean(1) for ids in alone])
+    assert_close(record(model, texts, layers="layer", hook="forward", reduce="mean")["layer"].activation, means)
+
+
+def test_a_value_for_each_pair_of_tokens_has_no_mean_to_put_in(record):
+    model = seeded(lambda: Reads(lambda embed, ids: embed(ids) @ embed(ids).mT))
+    model.head = Block(lambda _, first: torch.stack([first[:, 0], first[:, 1]], 1))
+    with pytest.raises(hookrun.BadInput, match="each pair of positions"):
+        record(model, padded_texts(), hook="none", target=0, edit={"kind": "mean", "layer": "layer"})
+
+
+def test_the_unit_of_a_convolved_spectrogram_with_padding_is_its_channel(record):
+    class Listens(Block):
+        def forward(self, x, lengths):
+            real = torch.arange(x.shape[-1], device=x.device) < lengths[:, None]
+            return self.head((self.conv(x[:, None]).sum(2) * real[:, None]).sum(2))
+
+    model = seeded(lambda: Listens(None, conv=nn.Conv2d(1, 4, 3, padding=1), head=nn.Linear(4, 3)))
+    lengths = torch.tensor([9, 14, 11])
+    x = seeded(lambda: nn.Linear(14, 18)).weight.detach().view(3, 6, 14) * (torch.arange(14) < lengths[:, None, None])
+    results = record(model, {"x": x, "lengths": lengths}, layers="conv", hook="forward")
+    assert results["conv"].activation.axes[1] == "channel"

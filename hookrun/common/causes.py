@@ -115,6 +115,7 @@ CAUSES = {
     "no_units": Cause(),
     "swamped": Cause(),
     "constant_map": Cause(),
+    "displaced_map": Cause(),
     "incomplete_map": Cause(),
     # What was missing, assumed or lost when the model and the data were read.
     "random_weights": Cause(),

@@ -40,6 +40,11 @@ def open_manifest(config: Config, loaded: LoadedModel) -> Samples:
     if is_paired := input_spec.pair is not None and _lists_pictures(table, dataset):
         reads_text, usual = False, columns.PATHS
     input_column = columns.find(table.header, usual, dataset.input_column, "dataset.input_column", path)
+    if input_column is None and "input_ids" in table.header:
+        raise BadInput(
+            f"{path} holds token ids, and {loaded.name} comes with no tokenizer. Name one with preprocess.factory=, "
+            "or save the ids as an array."
+        )
     if input_column is None:
         raise BadInput(
             f"{path} has no column of {'texts' if reads_text else 'file paths'}, which {loaded.name} takes. Its "

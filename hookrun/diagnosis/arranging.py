@@ -1,16 +1,66 @@
 """Axes that were named by their sizes, held to where in the picture their values come from."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from hookrun.diagnosis.places import Places, PlaceTrace, compact, mean_place
-from hookrun.tensors.axes import GRID, Axes
+from hookrun.tensors.axes import GRID, POSITIONS, Axes
 
 _APART = 0.05  # pixels, by which two rows or two columns differ at least
+_ASIDE = 0.1  # of the input's side, by which a cell may lie off its place in an even grid
+
+
+def on_own_sides(axes: Axes, shape: Sequence[int], places: Places, sides: Sequence[str]) -> Axes | None:
+    """If each of the input's `sides` runs along an axis of its own, which settles their names."""
+    along = [varied_axes((each,)) for each in places]
+    found = {each[0]: side for each, side in zip(along, sides, strict=True) if len(each) == 1}
+    if len(found) < len(sides):
+        return None
+    if all(axes.names[axis] == side for axis, side in found.items()):
+        return axes
+    folds = {0: "fold"} if axes.names[0] == "fold" else {}
+    other = "channel" if len(shape) == len(folds | found) + 1 else ""
+    names = tuple((folds | found).get(axis, other) for axis in range(len(shape)))
+    return Axes(names, True, over_time="time" in sides, transposed=names.index("width") < names.index("height"))
+
+
+def is_contradicted(axes: Axes, shape: Sequence[int], places: Places) -> bool:
+    """Whether all of the input runs along one axis, and others were taken for its positions."""
+    along = {tuple(varied_axes((each,))) for each in places}
+    named = tuple(axis for axis, name in enumerate(axes.names) if name in POSITIONS and shape[axis] > 1)
+    return bool(named) and [*map(len, along)] == [1] and named not in along
+
+
+def is_displaced(axes: Axes, shape: Sequence[int], places: Places, sizes: Mapping[str, int]) -> bool:
+    """Whether its grid fails to lie evenly over the whole input, whose sides have these `sizes`."""
+    if len(dims := axes.index(*GRID)) > 1:
+        names, cells = [axes.names[dim - 1] for dim in dims], _along(places, [dim - 1 for dim in dims], shape)
+    elif axes.grid and len(dims := axes.index("token", "query")) == 1:
+        tokens = [axes.patches(each, 0) for each in _along(places, [dims[0] - 1], shape)]
+        if len(tokens[0]) != math.prod(axes.grid):
+            return False
+        names, cells = [*axes.grid_names], [each.reshape(axes.grid) for each in tokens]
+    else:
+        return False
+    for (side, size), coordinate in zip(sizes.items(), cells, strict=True):
+        if side in names and compact(coordinate).numel() > 1:  # a side that was mixed shows nothing
+            lines = coordinate.movedim(names.index(side), -1)
+            cell = size / lines.shape[-1]
+            even = (torch.arange(lines.shape[-1], device="cpu") + 0.5) * cell + 0.5
+            if ((lines - even).abs() * (lines > 0)).max() > max(cell, _ASIDE * size):
+                return True
+    return False
+
+
+def is_reversed(axes: Axes, shape: Sequence[int], places: Places) -> bool:
+    """Whether its tokens run from the end of a sequence to the start."""
+    [line] = _along(places, [axes.index("token")[0] - 1], shape)
+    steps = line[line > 0].diff()
+    return bool(len(steps) and (steps < -_APART).all())
 
 
 def may_be_misread(axes: Axes, shape: Sequence[int]) -> bool:
@@ -32,7 +82,7 @@ def arranged(axes: Axes, shape: Sequence[int], places: Places, trace: PlaceTrace
     if others or axis < 0 or named not in ([], [axis]) or (axes.index("key") and shape[-1] != shape[-2]):
         return axes
     tokens = _along(places, [axis], shape)
-    if (axes.grid or is_only_input) and (found := _on_own_grid(axes, tokens, trace)):
+    if (axes.grid or is_only_input or tokens[0].all()) and (found := _on_own_grid(axes, tokens, trace)):
         names = axes.names if named else ("token", "feature") if axis == 0 else ("channel", "token")
         return replace(found, names=names, positions_known=True)
     if axes.grid and len(axes.grid) == len(tokens):

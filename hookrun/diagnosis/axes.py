@@ -72,7 +72,8 @@ class AxisNamer:
         if len(shape) >= 2 and (starts := self._grid_starts(shape, moving)):
             others = ["channel"] if len(shape) == 3 else [""] * (len(shape) - 2)
             is_pooled = len(shape) == 3 and shape[starts[0] :][:2] in self.grids
-            if len(starts) == 1 and len(shape) <= 3 and (is_pooled or not stands_still):
+            may_be_tokens = len(shape) == 2 and any(map(self._patches, shape))
+            if len(starts) == 1 and len(shape) <= 3 and (is_pooled or not stands_still) and not may_be_tokens:
                 return (*others[: starts[0]], "height", "width", *others[starts[0] :])
             return None
         tokens = [axis for axis, size in enumerate(shape) if self._patches(size) and not stands_still]
@@ -140,8 +141,10 @@ def _in_sequence(shape: Shape, motion: Motion, grids: set[Shape]) -> tuple[str, 
     if len(moving) != 1:
         return None
     others = {2: ["feature" if moving == [0] else "channel"], 3: ["head", "feature"]}.get(len(shape))
-    if len(shape) == 3 and moving != [0] and shape[1:] in grids:  # made by a convolution, as of a spectrogram
+    if len(shape) == 3 and moving != [0] and (motion.is_convolved or shape[1:] in grids):  # as of a spectrogram
         others = ["channel", ""]
+    elif len(shape) == 3 and (grids or moving == [2]):  # which may have been convolved, and put in another order
+        others = None
     others = others or [""] * (len(shape) - 1)
     return (*others[: moving[0]], "token", *others[moving[0] :])
 

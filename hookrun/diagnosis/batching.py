@@ -10,10 +10,11 @@ from torch import Tensor
 from hookrun.capturing.values import Value
 from hookrun.common.causes import Finding
 from hookrun.common.records import Key
-from hookrun.diagnosis.arranging import arranged, may_be_misread, varied_axes, with_added_tokens, with_heads
+from hookrun.diagnosis.arranging import with_added_tokens
 from hookrun.diagnosis.axes import AxisNamer, Shape
+from hookrun.diagnosis.by_places import ByPlaces
 from hookrun.diagnosis.dry import DryRuns, difference
-from hookrun.diagnosis.following import Motion, View
+from hookrun.diagnosis.following import Motion
 from hookrun.diagnosis.ops import OpTrace
 from hookrun.diagnosis.trials import ORDERS, Together, Trials
 from hookrun.diagnosis.volumes import VolumeNamer, find_volume
@@ -54,9 +55,9 @@ class BatchAxisCheck:
         self._dry, self._trials, self._ops, self._tolerance = dry, trials, ops, 10 * dry.rounding
         self._masks_alone = [dry.batch([example]).masks for example in trials.examples]
         self._namer = AxisNamer.of(dry, ops.sizes, trials.following.grids_move, declared_axes)
-        self._is_text = not any(each.is_floating_point() or each.is_complex() for each in dry.examples[0].inputs)
-        self._volume = volume = find_volume(dry.examples[0], ops.sizes)
+        volume = find_volume(dry.examples[0], ops.sizes)
         self._volume_namer = volume and VolumeNamer(volume, dry.examples[0], ops.sizes, trials.varied)
+        self._by_places = ByPlaces(trials, volume, len(dry.examples[0].inputs) == 1)
 
     def locate(self, key: Key, example: Value) -> BatchAxis:
         random, second_call = self._trials.is_random(key), self._trials.second_call(key)
@@ -172,10 +173,10 @@ class BatchAxisCheck:
         elif self._is_sound(axes):
             axes = replace(axes, names=tuple("channel" if n == "head" else n for n in axes.names), over_time=True)
             axes = axes if is_declared else with_added_tokens(axes, shape, self._ops.sizes.joins)
-        if not is_declared and self._is_text and self._holds_rows(axes, layout, motion):
+        if not is_declared and self._dry.examples[0].is_text and self._holds_rows(axes, layout, motion):
             axes = replace(axes, names=tuple("row" if name == "token" else name for name in axes.names))
         if key.layer:
-            axes = self._by_places(key, axes, shape, view, motion, layout.folded)
+            axes = self._by_places.mended(key, axes, shape, view, motion, layout.folded, is_declared)
         if key.kind == "heads":
             names = tuple({"query": "token", "key": "feature"}.get(name, name) for name in axes.names)
             axes = replace(axes.without_grid(), names=names)
@@ -183,19 +184,6 @@ class BatchAxisCheck:
             names = ("token", *["feature" if len(shape) == 2 else ""] * (len(shape) - 1))
             axes = replace(axes.without_grid(), names=names, positions_known=True)
         return replace(layout, row_shape=shape, axes=axes)
-
-    def _by_places(self, key: Key, axes: Axes, shape: Shape, view: View, motion: Motion, folded: bool) -> Axes:
-        """The axes, mended by where in the picture the values come from."""
-        has_heads = key.kind in _BY_HEAD and len(shape) > 2
-        found = self._trials.places(key) if has_heads or may_be_misread(axes, shape) else None
-        places = tuple(map(view, found[0])) if found and view(found[0][0]).shape == shape else None
-        if has_heads:
-            windows = {*motion.sequence, *(motion.picture or ()), *(varied_axes(places) if places else ())}
-            axes = with_heads(axes, shape, windows, folded)
-        if not found or not places or not may_be_misread(axes, shape) or len(axes.names) != len(shape):
-            return axes
-        mended = arranged(axes, shape, places, found[1], len(self._dry.examples[0].inputs) == 1)
-        return replace(mended, over_time="time" in self._volume.names) if self._volume and mended.grid else mended
 
     @staticmethod
     def _holds_rows(axes: Axes, layout: Layout, motion: Motion) -> bool:

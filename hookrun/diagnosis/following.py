@@ -35,6 +35,7 @@ class Motion:
     follows: tuple[Follows, ...] = ()
     is_settled: bool = True  # it was seen at another size of every input
     is_multiple: bool = False  # an axis gains several positions for each that a sequence gains
+    is_convolved: bool = False  # at each length of a sequence, its last two axes are those that a convolution made
 
 
 class Following:
@@ -70,6 +71,7 @@ class Following:
             elif not is_reached:
                 unreached.append(number)
             else:
+                motion.is_convolved |= bool(moving) and all(other[1:] in trial.sizes.grids for _, other, trial in seen)
                 for axis in moving:
                     how = _relation(
                         [(size, other[axis], trial) for size, other, trial in seen],

@@ -25,6 +25,7 @@ from hookrun.tensors.batch import Sample
 
 _FUSED = ("attention", "attn", "flash", "fmha")
 _SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms", "repeat_interleave")
+_REVERSING = ("flip", "fliplr", "flipud", "gather", "take_along_dim", "index_select")
 _SORTS = ("sort", "argsort", "topk")
 
 
@@ -115,6 +116,7 @@ class OpTrace(TensorHooks):
         self.selects = False  # values decide a shape or an order
         self.shuffle_line: str | None = None  # where it first puts a tensor's rows in another order
         self.after_shuffle: set[int] = set()  # the modules that return after that, by id
+        self.may_reverse = False  # it flips floats or token ids, or picks them by an index
         self.heads = Heads()
         self.masks = False  # it treats some positions as padding
         self.largest_bytes = 0
@@ -144,6 +146,8 @@ class OpTrace(TensorHooks):
         self.selects |= by_mask or selects or sorts or (name == "where" and len(args) == 1)
         if self.shuffle_line is None and self._shuffles(name, given, result):
             self.shuffle_line, self.selects = model_line(), True
+        by_index = name == "__getitem__" and len(given) > 1 and given[0].ndim > 1 and not by_mask
+        self.may_reverse |= (name in _REVERSING or by_index) and given[0].dtype != torch.bool
         self.reads += max(given[0].numel(), 1) if name in ESCAPES else name in READS
         if name in READS:
             self.reads_numbers |= type(result) is not bool

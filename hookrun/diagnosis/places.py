@@ -1,4 +1,4 @@
-"""Where in the picture each value of a pass comes from, found by taking coordinates through the model's operations.
+"""Where in the input each value of a pass comes from, found by taking coordinates through the model's operations.
 
 Sizes cannot tell rows of patches from windows of them, nor where the class token went. A tensor that is made by an
 operation with no rule here has no places, and so proves nothing.
@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hookrun.capturing.forward import METADATA, Function, OperationTap, named_arguments
 from hookrun.tensors import trees
 
-# For each side of the picture, a coordinate from 1 that broadcasts to the tensor. It is 0 for a value from no place.
+# For each side of the input, a coordinate from 1 that broadcasts to the tensor. It is 0 for a value from no place.
 Places = tuple[Tensor, ...]
 
 _MOVES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "permute"}
@@ -26,6 +26,7 @@ _MOVES |= {"__getitem__", "select", "narrow", "index_select", "gather", "take_al
 _MOVES |= {"expand", "expand_as", "repeat", "repeat_interleave", "tile", "pixel_shuffle", "pixel_unshuffle"}
 _REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min", "logsumexp"}
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
+_ALONG_FEATURES = {"linear", "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _STEERING = {"sort", "argsort", "topk", "argmax", "argmin", "nonzero", "randperm", "multinomial"}
 
 
@@ -37,6 +38,8 @@ class PlaceTrace(OperationTap):
         self._places: Any = WeakIdKeyDictionary()
         self.picked: dict[int, set[int]] = {}  # by the length of a sequence: the tokens that are taken from it alone
         self.is_steered = False  # values may decide which token goes where
+        self.mixes_places = False  # a linear layer runs across positions, so a tensor of no place may lie any way round
+        self.sizes: set[tuple[int, ...]] = set()  # of the inputs' sides
 
     def start(self, picture: Tensor, sides: Sequence[int]) -> None:
         def steps(side: int) -> Tensor:
@@ -44,6 +47,7 @@ class PlaceTrace(OperationTap):
             return torch.arange(1.0, picture.shape[side] + 1, dtype=torch.float32, device=picture.device).view(shape)
 
         self._places[picture] = tuple(map(steps, sides))
+        self.sizes.add(tuple(picture.shape[side] for side in sides))
 
     def of(self, tensor: Tensor) -> Places | None:
         places: Places | None = self._places.get(tensor)
@@ -63,13 +67,14 @@ class PlaceTrace(OperationTap):
     ) -> None:
         if name in ("__getitem__", "select", "narrow") and given[0].ndim == 3:
             self._note_pick(lambda tokens: function(tokens, *args[1:], **kwargs), given[0])
-        if name in _MOVES or name == "pad":
+        is_moved = name in _MOVES or name == "pad"
+        if is_moved:
             sides = [self._moved(name, function, args, kwargs, side) for side in range(len(self._places[given[0]]))]
             found: list[Places | None] = [*zip(*sides, strict=True)]
         else:
             found = [self._computed(name, args, kwargs, given, made[0])]
         for tensor, places in zip(made, found, strict=False):
-            if places and tensor.is_floating_point() and (places := _if_varied(places)):
+            if places and (is_moved or tensor.is_floating_point()) and (places := _if_varied(places)):
                 self._places[tensor] = places
 
     def _note_pick(self, take: Callable[[Tensor], Tensor], sequence: Tensor) -> None:
@@ -98,7 +103,10 @@ class PlaceTrace(OperationTap):
         self, name: str, args: Any, kwargs: dict[str, Any], given: list[Tensor], made: Tensor
     ) -> Places | None:
         first, call = self.of(trees.tensors((args, kwargs))[0]), named_arguments("input dim", args, kwargs)
-        if name in ("linear", "scaled_dot_product_attention"):
+        if name == "embedding":
+            return first and tuple(each[..., None] for each in first)
+        if name in _ALONG_FEATURES:
+            self.mixes_places |= bool(first) and not _if_varied(mean_place(first or (), [-1]))
             return first and mean_place(first, [-1])
         if name in _PRODUCTS:  # the rows of the one, or else the columns of the other
             rows, columns = (
@@ -110,7 +118,10 @@ class PlaceTrace(OperationTap):
         if name == "einsum":
             return self._contracted(args[0], trees.tensors(args))
         if "conv" in name or "pool" in name or name == "interpolate":
-            return first and tuple(_resampled(each, given[0], made) for each in first) if made.ndim > 3 else None
+            if made.ndim <= 3 and name != "conv1d":
+                return None
+            is_strided = "adaptive" not in name and name != "interpolate"
+            return first and tuple(_resampled(each, given[0], made, is_strided) for each in first)
         if name in _REDUCTIONS and isinstance(call.get("dim"), int | Sequence):
             dims = [call["dim"]] if isinstance(call["dim"], int) else [*call["dim"]]
             return first and tuple(p if p.ndim == made.ndim else p.squeeze(dims) for p in mean_place(first, dims))
@@ -155,17 +166,33 @@ def _if_varied(places: Places) -> Places | None:
     return places if any(each.numel() > 1 for each in places) else None
 
 
-def _resampled(coordinate: Tensor, given: Tensor, made: Tensor) -> Tensor:
-    """Through a convolution, a pooling or a resizing. Only the order of the places need be right."""
+def _resampled(coordinate: Tensor, given: Tensor, made: Tensor, is_strided: bool) -> Tensor:
+    """Through a convolution, a pooling or a resizing."""
     [coordinate] = mean_place((coordinate,), [1])
     for axis in range(2, made.ndim):
         before, after = given.shape[axis], made.shape[axis]
-        if coordinate.shape[axis] > 1 and after < before:
-            stride = before // after
-            windows = coordinate.unfold(axis, before - (after - 1) * stride, stride)
-            coordinate = mean_place((windows,), [-1])[0][..., 0]
-        elif coordinate.shape[axis] > 1 and after > before:
+        if coordinate.shape[axis] > 1 and after != before:
             lines = coordinate.movedim(axis, -1)
-            longer = functional.interpolate(lines.reshape(1, -1, before), after, mode="linear", align_corners=True)
-            coordinate = longer.reshape(*lines.shape[:-1], after).movedim(-1, axis)
+            lines = _shortened(lines, after, is_strided) if after < before else _lengthened(lines, after)
+            coordinate = lines.movedim(-1, axis)
     return coordinate
+
+
+def _shortened(lines: Tensor, length: int, is_strided: bool) -> Tensor:
+    """The middles of windows that lie a whole stride apart, or else that share the lines evenly."""
+    stride = round(lines.shape[-1] / length)
+    if is_strided and (window := lines.shape[-1] - (length - 1) * stride) > 0:
+        return mean_place((lines.unfold(-1, window, stride),), [-1])[0][..., 0]
+    flat = lines.reshape(-1, lines.shape[-1])
+    total, share = (functional.adaptive_avg_pool1d(each, length) for each in (flat, flat.ne(0).float()))
+    return (total / share.clamp(min=1e-6)).reshape(*lines.shape[:-1], length)
+
+
+def _lengthened(lines: Tensor, length: int) -> Tensor:
+    """The outer cells' middles lie beyond those of the cells that they were made from."""
+    before = lines.shape[-1]
+    steps = (torch.arange(length, device=lines.device) + 0.5) * before / length - 0.5
+    low = steps.floor().long().clamp(0, before - 2)
+    first, second = lines[..., low], lines[..., low + 1]
+    nearest = lines[..., steps.round().long().clamp(0, before - 1)]
+    return torch.where((first > 0) & (second > 0), first.lerp(second, steps - low).clamp(min=0.1), nearest)

@@ -58,6 +58,7 @@ class Trials:
     ) -> None:
         self._dry, self._wanted, self._repairs, self._sizes = dry, wanted, repairs, ops.sizes
         self._functions: Mapping[Key, Readout] = {}
+        self._may_reverse = ops.may_reverse
         self.returned: list[tuple[CallName, ...]] = []  # the order of calls in each run
         self.draws = self.keeps_state = False
         examples, companion = dry.examples, _of_other_lengths(dry)
@@ -134,11 +135,15 @@ class Trials:
         del self.returned[orders:]
         return together
 
-    def places(self, key: Key) -> tuple[Places, PlaceTrace] | None:
-        """Where in the first example's picture or volume each of the tensor's values comes from, if that is known."""
+    def places(self, key: Key) -> Places | None:
+        """Where in the first example's input each of the tensor's values comes from, if that is known."""
         trace, values = self._traced
         places = trace.of(values[key].tensor) if key in values else None
-        return (tuple(each.expand(values[key].tensor.shape) for each in places), trace) if places else None
+        return tuple(each.expand(values[key].tensor.shape) for each in places) if places else None
+
+    @property
+    def place_trace(self) -> PlaceTrace:
+        return self._traced[0]
 
     @cached_property
     def _traced(self) -> tuple[PlaceTrace, Values]:
@@ -147,6 +152,9 @@ class Trials:
         sides = {path: [rows, rows + 1] for path, (rows, *_) in pictures}
         if volume := find_volume(dry.examples[0], self._sizes):
             sides = {volume.path: volume.axes}
+        if not sides and self._may_reverse:
+            sequences = ((each, *entry) for each in dry.inputs for entry in each.axes.items())
+            sides = {path: [*axes] for each, path, axes in sequences if path != each.marker and len(axes) == 1}
         batch, trace.is_steered = dry.batch(dry.examples[:1] * self.count), self.draws
         for path, axes in sides.items():
             trace.start(trees.leaves((batch.args, batch.kwargs))[path], [axis + 1 for axis in axes])

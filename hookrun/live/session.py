@@ -157,7 +157,9 @@ class _Session:
             with without_saved_tensor_hooks(), dry_runs(layers, given, self._sample_axis) as dry:
                 diagnosis = diagnose(dry, DiagnosisRequest(wanted, modes, ["predicted"], sum_if_no_logits=True))
             bypasses = diagnosis.repairs.checkpoints_off and _reaches_into_checkpoints(diagnosis)
-            return replace(diagnosis, repairs=replace(diagnosis.repairs, checkpoints_off=bypasses))
+            # The user's backward pass goes on above the probes, and may need a tensor that one was added to in place.
+            copies = diagnosis.repairs.copy_saved or bool(diagnosis.repairs.aliased)
+            return replace(diagnosis, repairs=replace(diagnosis.repairs, checkpoints_off=bypasses, copy_saved=copies))
         except ModelRaised:
             return Diagnosis(Repairs(checkpoints_off=True), (TargetFacts(Readout("sum")),), examined=False)
         finally:

@@ -102,7 +102,7 @@ class Columns:
                 labels = np.array([places[name] for name in names])[labels]
             elif len(names) != len(outputs):
                 return "as the data's classes are not the model's (see dataset.classes)"
-        elif names is not None and predictions.max() >= len(names):
+        elif names is not None and max(predictions.max() + 1, run.provenance.get("classes") or 0) > len(names):
             return "as the model has more classes than the data (see dataset.classes)"
         rights = np.full(len(known), np.nan)
         rights[known] = labels == predictions

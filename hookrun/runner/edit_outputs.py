@@ -109,7 +109,7 @@ def _check_change(change: Change, name: str, layer: str, setup: Setup, diagnosis
     for key in keys:
         layout = diagnosis.tensors[key].layout
         what = f"the {'heads' if key.kind == 'heads' else key.name} of {name}, whose shape is {layout.describe()}"
-        if reason := change.objection(layout):
+        if reason := change.objection(layout, setup.examples[0]):
             raise BadInput(f"edit={change.kind} does not fit {what}: {reason}.")
         if (
             change.kind == "add"

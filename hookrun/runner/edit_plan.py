@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hookrun.capturing.forward import Tap
-from hookrun.capturing.hooks import Stashes
+from hookrun.capturing.hooks import Stashes, installed_hooks
 from hookrun.capturing.repairs import Repairs
 from hookrun.capturing.replacing import Replace
 from hookrun.capturing.replay import Memory, Replay, TileAxes
@@ -89,13 +89,16 @@ def plan_replay(engine: Engine, plan: EditPlan) -> EditPlan:
     around = {above for layer in plan.touched for above in model.ancestors(layer)}
     near = {name for name, module in model.by_name.items() if {*model.ancestors(name)[:1]} & around}
     near = {name for name in near if model.name_of(model[name]) == name}
+    # The hooks within a replayed layer would not run, and the model may read what they keep.
+    hooked = (entry.hook.owner for entry in installed_hooks(model) if entry.hook.scope == "module")
+    unfit = {above for layer in hooked for above in model.ancestors(layer)}
     strategy, tiles = replace(engine.strategy, shortcuts=False), may_tile(engine)
     samples = examples[:2] if tiles else engine.first_samples
     with suppress(Exception):  # whatever goes wrong, the edits run without replay
         once, twice = Memory(near | plan.touched), Memory(near | plan.touched)
         [plain, *_] = engine.run(samples, strategy, taps=[once], wanted={})
         [tiled, *_] = engine.run([*samples, *samples], strategy, taps=[twice], wanted={}) if tiles else [plain]
-        axes = _tile_axes(once, twice if tiles else once)
+        axes = {k: found for k, found in _tile_axes(once, twice if tiles else once).items() if k not in unfit}
         order = [layer for layer, _ in engine.diagnosis.returned if layer in plan.touched]
         for last in {order[len(order) // 2], order[-1]}:
             replay = Replay(once, axes, 1 + tiles, [last], [last], [last])

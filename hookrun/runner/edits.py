@@ -69,7 +69,7 @@ class Change:
             found.append(rows.along(dim, positions.flags(self.at, rows, samples, "edit.at", prompt_only)))
         return reduce(torch.logical_and, found, torch.ones((), dtype=torch.bool, device=tensor.device))
 
-    def objection(self, layout: Layout) -> str | None:
+    def objection(self, layout: Layout, example: Sample) -> str | None:
         """Why the change does not fit a tensor, with the fix."""
         axes, unit = layout.axes, layout.axes.unit
         if layout.shared:
@@ -86,7 +86,9 @@ class Change:
             return f"it has the units 0 to {units - 1}, and no edit.unit={max(self.unit)}"
         if self.kind == "mean" and not axes.positions_known:
             return f"hookrun cannot tell which of its axes are positions. {naming_hint(axes)}"
-        reason = positions.objection(self.at, axes)
+        if self.kind == "mean" and any(axes.names[each.axis] not in POSITIONS for each in axes.follows):
+            return "it has a value for each pair of positions, and so no mean over the samples. Use edit=zero or patch"
+        reason = positions.objection(self.at, axes, example)
         return reason and f"edit.at={self.at} counts tokens, and {reason}"
 
 

@@ -46,6 +46,12 @@ _NO_POSITIONS = Finding(
     "Let hookrun choose the layer, or name its axes.",
     skips=True,
 )
+_DISPLACED = Finding(
+    "displaced_map",
+    "The model flips, cuts, pads or folds its input ahead of this layer, so the map is in the layer's own frame. "
+    "Resized to the input, it is out of place.",
+    "Choose another layer, or a method that maps the input, such as saliency.",
+)
 _NO_CURVES = Finding(
     "no_positions",
     "The map does not lie over the input's positions one for one, so it has no deletion or insertion metric.",
@@ -195,6 +201,8 @@ class Maps(Output):
         inherited = [finding for finding in found if finding.skips or CAUSES[finding.cause].affects_maps]
         if self.method.needs_positions and _lacks_positions(diagnosis, source):
             inherited.append(_NO_POSITIONS)
+        elif (layout := diagnosis.layout(source)) and layout.axes.displaced:
+            inherited.append(_DISPLACED)
         return inherited
 
     def _guarded(self, result: BatchResult, engine: Engine, rehearsal: bool) -> dict[Key, SampleTensor]:
@@ -328,7 +336,7 @@ def _curves(config: Config) -> Sequence[str]:
 
 
 def _input_layer(setup: Setup) -> str | None:
-    if any(tensor.is_floating_point() or tensor.is_complex() for tensor in setup.examples[0].inputs):
+    if not setup.examples[0].is_text:
         return ROOT
     return setup.layers.name_of(token_embedding(setup.layers.model))
 

@@ -356,7 +356,7 @@ def chosen_positions(rows: SampleTensor, result: BatchResult, engine: Engine) ->
 
 def check_positions(name: str, layouts: Sequence[Layout], setup: Setup) -> None:
     """Refuse `positions=` for a layer in none of whose tensors it can be done."""
-    reasons = [positions.objection(setup.config.positions, layout.axes) for layout in layouts]
+    reasons = [positions.objection(setup.config.positions, layout.axes, setup.examples[0]) for layout in layouts]
     if reasons and all(reasons):
         shape = layouts[0].describe()
         raise BadInput(f"positions={setup.config.positions} does not fit {name}, whose shape is {shape}: {reasons[0]}.")

@@ -75,7 +75,8 @@ class Partners:
 
 
 def misaligned(where: str, choice: str, own: object, theirs: object) -> BadInput:
+    fix = "Make" if choice in ("last", "-1") else "Choose positions that agree, such as edit.at=last, or make"
     return BadInput(
         f"{where} does not line up with its partner: edit.at={choice} gives {own} positions of the one and {theirs} of "
-        "the other. Choose positions that agree, such as edit.at=last, or make the two equally long."
+        f"the other. {fix} the two equally long."
     )

@@ -321,6 +321,7 @@ def _run_record(
         "attribution_sha256": _attribution_digests(run.config),
         "reduce_sha256": source_digest(run.config.reduce) if names_function(run.config.reduce) else None,
         "logits": diagnosis.targets[request.variant].readout.logits,
+        "classes": diagnosis.targets[request.variant].classes,
         "outline": setup.layers.outline(layers)
         | {"depth": {n: depths[at] for n, at in layers.items() if at in depths}},
         "layers": list(layers),

@@ -244,8 +244,9 @@ class Array:
         return tuple(sizes[index].tolist()) if sizes is not None and sizes.ndim == 2 else ()
 
     def times(self, index: int) -> NDArray[np.float64]:
-        """The second at the middle of each of one sample's real positions along `time`, to within one position.
+        """The second at the middle of each of one sample's real positions along `time`.
 
+        They are spread evenly over the sample, whose ends a convolution without padding leaves out in truth.
         A token of the model's own, such as a class token, has NaN.
 
         Args:

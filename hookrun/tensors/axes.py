@@ -40,6 +40,7 @@ class Axes:
     extra: tuple[int, ...] = ()  # such tokens as those of the prefix, among or after the patches, counted from the end
     class_at: int = 0  # which of all these the model reads
     order: tuple[int, ...] = ()  # the patches as the grid has them, where the model keeps them in another order
+    displaced: bool = False  # its grid does not lie evenly over the input, which the model has flipped, cut or padded
 
     @property
     def set_aside(self) -> tuple[int, ...]:

@@ -62,6 +62,11 @@ class Sample:
         return trees.tensors((self.args, self.kwargs))
 
     @property
+    def is_text(self) -> bool:
+        """Whether it holds whole numbers alone, as token ids and their masks are."""
+        return not any(tensor.is_floating_point() or tensor.is_complex() for tensor in self.inputs)
+
+    @property
     def by_path(self) -> dict[str, Tensor]:
         return trees.leaves((self.args, self.kwargs))
 

@@ -91,14 +91,19 @@ def _found_in_text(text: str, sample: Sample, setting: str) -> list[int]:
     raise BadInput(f"{setting}: {text!r} is not in the text of the sample {sample.id!r}. Correct that row.")
 
 
-def objection(choice: str, axes: Axes) -> str | None:
-    """Why positions cannot be chosen in a tensor with these axes."""
+def objection(choice: str, axes: Axes, example: Sample) -> str | None:
+    """Why positions cannot be chosen in a tensor with these axes. A sound's are counted in the layer's own frames."""
     if choice == "all":
         return None
+    if axes.index("row"):
+        return "its rows are not the sample's tokens in their order"
     if (dim := sequence_axis(axes)) is None:
         return "it has no sequence of tokens (axes= names one that hookrun cannot tell)"
     if reads_text(choice) and (dim - 1, MAIN, "same") not in axes.follows:
         return "its tokens are not those of the sample's text"
+    is_recounted = any(each.axis == dim - 1 for each in axes.follow("other"))
+    if is_recounted and example.is_text and choice not in ("last", "-1"):
+        return "its tokens are not those of the sample's text, as the model adds to them or pools them. Only last fits"
     return None
 
 

@@ -112,3 +112,13 @@ def test_a_pass_that_stops_early_says_how_to_get_the_accuracy(record, hookrun_cl
     data = torch.utils.data.TensorDataset(torch.tensor([[1.0, 0], [0, 2], [3, 1], [1, 4]]), torch.tensor([0, 1, 0, 0]))
     for keys, expected in (({}, "Accuracy: unknown, as the pass stops"), ({"target": "predicted"}, "Accuracy: 75.0%")):
         assert expected in hookrun_cli("show", record(model, data, layers=["1"], hook="forward", **keys).path).out
+
+
+def test_a_model_with_more_classes_has_no_accuracy_though_it_predicts_only_the_first(record, hookrun_cli):
+    import torch
+
+    model = torch.nn.Linear(2, 5)
+    model.bias.data[0] = 100
+    data = [{"input": torch.tensor([float(n), 1]), "label": name} for n, name in enumerate(["hi", "lo", "hi"])]
+    results = record(model, data, hook="none", target="predicted", **{"dataset.classes": ["hi", "lo"]})
+    assert "Accuracy: unknown, as the model has more classes" in hookrun_cli("show", results.path).out
