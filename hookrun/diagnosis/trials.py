@@ -156,9 +156,10 @@ class Trials:
             sequences = ((each, *entry) for each in dry.inputs for entry in each.axes.items())
             sides = {path: [*axes] for each, path, axes in sequences if path != each.marker and len(axes) == 1}
         batch, trace.is_steered = dry.batch(dry.examples[:1] * self.count), self.draws
-        for path, axes in sides.items():
-            trace.start(trees.leaves((batch.args, batch.kwargs))[path], [axis + 1 for axis in axes])
-        if sides:
+        for path, given in trees.leaves((batch.args, batch.kwargs)).items():
+            if path in sides and isinstance(given, Tensor) and given.ndim > max(sides[path]) + 1:
+                trace.start(given, [axis + 1 for axis in sides[path]])
+        if trace.sizes:
             with suppress(ModelRaised), dry.session(self._repairs.keep_graph):
                 forward(dry.layers, batch, [self._repairs, trace, recorder])
         return trace, recorder.values
