@@ -124,3 +124,19 @@ def test_a_text_that_is_left_out_needs_no_response(respond, tmp_path):
     (tmp_path / "t.txt").write_text("x" * 60 + "\na cat")
     results = respond(texts=tmp_path / "t.txt", positions="response", **{"dataset.on_error": "skip"})
     assert (list(results.samples.id), len(results[LAYER].activation.row(0))) == (["a cat"], 6)
+
+
+def test_a_soft_prompt_generates_what_peft_does(record, text_models):
+    peft = pytest.importorskip("peft")
+    tokenizer = AutoTokenizer.from_pretrained(text_models["gpt2"])
+    torch.manual_seed(0)
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(text_models["gpt2"]), tuning).eval()
+    keys = {"hook": "none", "target": 1, "generate.max_new_tokens": 3}
+    results = record(model, TEXTS, **keys)
+    for row, text in enumerate(TEXTS):
+        given = tokenizer(text, return_tensors="pt")
+        said = model.generate(**given, max_new_tokens=3, do_sample=False)[0, given.input_ids.shape[1] :]
+        assert results.samples.response[row] == storable(tokenizer.decode(said, skip_special_tokens=True))
+    with pytest.raises(hookrun.BadInput, match=r"only edit\.at=all fits"):
+        record(model, TEXTS, **keys, edit={"kind": "zero", "layer": "base_model.transformer.h.0", "at": "last"})

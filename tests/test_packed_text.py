@@ -114,3 +114,13 @@ def test_a_word_is_the_mean_of_its_tokens(record, text_models, name, layer, layo
             states[slice(*encoded.word_to_tokens(word))].mean(0) for word in sorted({*encoded.word_ids()} - {None})
         ]
         np.testing.assert_allclose(results[layer].activation.row(row), torch.stack(means), atol=1e-5)
+
+
+def test_a_decoders_loss_is_that_of_transformers(record, text_models, tmp_path):
+    data = write_rows(tmp_path / "t.jsonl", text=TEXTS, german=TEXTS[::-1])
+    keys = {"model.name": text_models["t5"], "dataset.decoder_column": "german", "hook": "none"}
+    results = record("hf", data, target="loss", attribution="input_x_gradient", **keys)
+    pairs = zip(TEXTS, TEXTS[::-1], strict=True)
+    true = [alone(text_models["t5"], "AutoModelForSeq2SeqLM", a, text_target=b)[0].loss.item() for a, b in pairs]
+    np.testing.assert_allclose(results.samples["target"][:], true, rtol=1e-4)
+    assert "input_assumed" not in results.rows[0].cause

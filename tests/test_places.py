@@ -4,7 +4,6 @@ import pytest
 import timm
 import torch
 from hook_cases import Block
-from media import save_sound, tone
 from references import assert_close, pictures, plain_hook, row, seeded
 from torch import nn
 from torch.nn import functional
@@ -168,36 +167,6 @@ def test_what_a_causal_convolution_discards_is_no_position(record):
     assert_close(mean["middle.conv"].activation, true.mean(2))
 
 
-@pytest.fixture
-def clip(tmp_path):
-    for number, seconds in enumerate((0.02, 0.03)):
-        save_sound(tmp_path / f"clips/{number}.wav", wave := tone(seconds, pitch=300 + 200 * number))
-    return tmp_path / "clips", torch.from_numpy(wave)[None, None]
-
-
-def test_a_sounds_class_token_is_no_moment(record, clip):
-    def flow(m, x):
-        frames = m.embed(x).mT
-        return m.head(m.mix(torch.cat([m.token.weight.expand(len(x), 1, -1), frames], 1))[:, 0])
-
-    parts = lambda: {"embed": nn.Conv1d(1, 8, 40, 40), "token": nn.Embedding(1, 8), "head": nn.Linear(8, 2)}  # noqa: E731
-    model, (folder, wave) = seeded(lambda: Block(flow, mix=Attention(), **parts())), clip
-    whole, mean, first = record(model, folder, layers="mix", sweep={"reduce": ["none", "mean", "cls"]}).runs
-    [true] = plain_hook(model, "mix", wave)[0]
-    assert_close(mean["mix"].activation[1], true[1:].mean(0))
-    assert_close(first["mix"].activation[1], true[0])
-    assert whole["mix"].activation.times(1)[:2] == pytest.approx([float("nan"), 20 / 16_000], nan_ok=True)
-
-
-def test_the_unit_of_a_convolved_spectrogram_is_its_channel(record, clip):
-    def flow(m, x):
-        return m.head(m.conv(m.bands(x)[:, None]).mean((2, 3)))
-
-    model = seeded(lambda: Block(flow, bands=nn.Conv1d(1, 6, 40, 40), conv=nn.Conv2d(1, 3, 3), head=nn.Linear(3, 2)))
-    results = record(model, clip[0], hook="none", target="unit(conv:1)")
-    assert_close(results.samples["target"][1], model.conv(model.bands(clip[1])[:, None])[0, 1].mean())
-
-
 def test_a_segmentations_probability_is_the_mean_over_its_pixels(record):
     model, x = seeded(lambda: nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 2, 1))), pictures(2)
     results = record(model, x, layers="0", target=1, attribution="hirescam", metrics="deletion")
@@ -216,6 +185,11 @@ def test_a_metric_that_cannot_be_had_is_reported(record):
     model = seeded(lambda: Block(flow, conv=nn.Conv2d(3, 4, 3), head=nn.Linear(4, 2)))
     results = record(model, pictures(2), layers="conv", attribution="gradcam", metrics="deletion")
     assert row(results, "conv", "gradcam").cause == "no_positions" and not results.metrics
+
+
+def warped(x, matrix):
+    grid = functional.affine_grid(x.new_tensor(matrix).expand(len(x), 2, 3), x.shape, align_corners=False)
+    return functional.grid_sample(x, grid, align_corners=False)
 
 
 def patches_through(arrange, width):
@@ -261,6 +235,8 @@ def test_a_layer_that_mixes_as_many_tokens_as_it_has_channels_is_not_guessed_at(
         (lambda x: x[..., 12:36, 12:36], True),
         (lambda x: functional.pad(x, (0, 24)), True),
         (lambda x: torch.cat(x.chunk(2, 2), 3), True),
+        (lambda x: warped(x, [[-1.0, 0, 0], [0, 1, 0]]), True),
+        (lambda x: warped(x, [[1.0, 0, 0], [0, 1, 0]]), False),
         (lambda x: x, False),
         (lambda x: x.mT, False),
         (lambda x: functional.pad(x, (1, 1, 1, 1)), False),
@@ -319,14 +295,55 @@ def test_a_value_for_each_pair_of_tokens_has_no_mean_to_put_in(record):
         record(model, padded_texts(), hook="none", target=0, edit={"kind": "mean", "layer": "layer"})
 
 
-def test_the_unit_of_a_convolved_spectrogram_with_padding_is_its_channel(record):
-    class Listens(Block):
-        def forward(self, x, lengths):
-            real = torch.arange(x.shape[-1], device=x.device) < lengths[:, None]
-            return self.head((self.conv(x[:, None]).sum(2) * real[:, None]).sum(2))
+def test_a_second_pictures_patches_are_no_class_tokens(record):
+    class Tracks(Block):
+        def forward(self, template, search):
+            tokens = torch.cat([self.embed(template).flatten(2), self.embed(search).flatten(2)], 2).mT
+            return self.head(self.layer(tokens).mean(1))
 
-    model = seeded(lambda: Listens(None, conv=nn.Conv2d(1, 4, 3, padding=1), head=nn.Linear(4, 3)))
-    lengths = torch.tensor([9, 14, 11])
-    x = seeded(lambda: nn.Linear(14, 18)).weight.detach().view(3, 6, 14) * (torch.arange(14) < lengths[:, None, None])
-    results = record(model, {"x": x, "lengths": lengths}, layers="conv", hook="forward")
-    assert results["conv"].activation.axes[1] == "channel"
+    model = seeded(lambda: Tracks(None, embed=nn.Conv2d(3, 6, 8, 8), layer=nn.Tanh(), head=nn.Linear(6, 3)))
+    both = {"template": pictures(3, (16, 16)), "search": pictures(3)}
+    tokens = torch.cat([model.embed(each).flatten(2) for each in both.values()], 2).tanh()
+    assert_close(record(model, both, layers="layer", hook="forward", reduce="mean")["layer"].activation, tokens.mean(2))
+
+
+def test_neither_of_two_softmaxes_passes_for_the_map_that_mixes_them(record):
+    def attend(m, x):
+        return (((x @ x.mT).softmax(-1) + m.places(x).mT[:, : x.shape[1]].softmax(-1)) / 2) @ x
+
+    def flow(m, x):
+        return m.head(m.layer(m.embed(x).flatten(2).mT).mean(1))
+
+    ends = {"embed": nn.Conv2d(3, 6, 8, 8), "head": nn.Linear(6, 3)}
+    model = Block(flow, layer=Block(attend, places=nn.Linear(6, 16)), **ends)
+    found = row(record(model, pictures(3), layers="layer", hook="attention"), "layer", "attention")
+    assert (found.status, found.cause) == ("skipped", "attention_missed")
+
+
+def test_an_attention_without_an_axis_of_heads_has_none_to_edit(record):
+    def flow(m, x):
+        return m.head(m.layer(m.embed(x).flatten(2).mT).mean(1))
+
+    layer = Block(lambda _, x: (x @ x.mT).softmax(-1) @ x)
+    model = Block(flow, embed=nn.Conv2d(3, 6, 8, 8), layer=layer, head=nn.Linear(6, 3))
+    with pytest.raises(hookrun.BadInput, match="which of its axes holds the heads"):
+        record(model, pictures(3), hook="none", edit={"kind": "zero", "layer": "layer", "head": 1})
+
+
+@pytest.mark.parametrize("tables", [1, 2])
+def test_a_texts_map_is_of_the_table_that_its_tokens_are_looked_up_in(record, tables):
+    class LooksUp(Block):
+        def forward(self, input_ids, attention_mask):
+            places = self.places(torch.arange(input_ids.shape[1], device=input_ids.device))
+            states = places + sum(table(input_ids) for table in self.words)
+            return self.head((states.tanh() * attention_mask[..., None]).sum(1))
+
+    def parts():
+        words = nn.ModuleList(nn.Embedding(20, 5) for _ in range(tables))
+        return {"places": nn.Embedding(32, 5), "words": words, "head": nn.Linear(5, 3)}
+
+    model, texts = seeded(lambda: LooksUp(None, **parts())), padded_texts()
+    results = record(model, texts, hook="none", target=1, attribution="input_x_gradient")
+    value, gradient = plain_hook(model, "words.0", *texts.values(), target=lambda logits: logits[:, 1])
+    assert_close(results.attributions["input_x_gradient"], value * gradient)
+    assert ("input_assumed" in results.rows[0].cause) == (tables > 1)

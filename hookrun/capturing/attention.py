@@ -119,7 +119,12 @@ class AttentionTap(_FollowsSoftmax[AttentionMap]):
             result = result if zero is None else result + self._addend(zero, result)
             self._unconfirmed[id(result)] = result, candidate
         elif self._unconfirmed:
-            for _, candidate in self._confirmed(name, trees.tensors((args, kwargs)), result):
+            given = trees.tensors((args, kwargs))
+            mixed = {id(self._unconfirmed[id(each)][1]) for each in given if id(each) in self._unconfirmed}
+            if len(mixed) > 1 and name not in PRODUCTS:  # neither of two softmaxes is the map that is made of both
+                self._unconfirmed.pop(id(result), None)
+                return result
+            for _, candidate in self._confirmed(name, given, result):
                 self._found(candidate)
         return result
 

@@ -39,6 +39,8 @@ def is_displaced(axes: Axes, shape: Sequence[int], places: Places, sizes: Mappin
     """Whether its grid fails to lie evenly over the whole input, whose sides have these `sizes`."""
     if len(dims := axes.index(*GRID)) > 1:
         names, cells = [axes.names[dim - 1] for dim in dims], _along(places, [dim - 1 for dim in dims], shape)
+    elif "token" in sizes:
+        names, cells = ["token"], [axes.patches(_line(axes, shape, places), 0)]
     elif axes.grid and len(dims := axes.index("token", "query")) == 1:
         tokens = [axes.patches(each, 0) for each in _along(places, [dims[0] - 1], shape)]
         if len(tokens[0]) != math.prod(axes.grid):
@@ -56,11 +58,16 @@ def is_displaced(axes: Axes, shape: Sequence[int], places: Places, sizes: Mappin
     return False
 
 
-def is_reversed(axes: Axes, shape: Sequence[int], places: Places) -> bool:
-    """Whether its tokens run from the end of a sequence to the start."""
-    [line] = _along(places, [axes.index("token")[0] - 1], shape)
+def is_reordered(axes: Axes, shape: Sequence[int], places: Places) -> bool:
+    """Whether its tokens run from the end of a sequence to the start, or those of a sound go back at any point."""
+    line = _line(axes, shape, places)
     steps = line[line > 0].diff()
-    return bool(len(steps) and (steps < -_APART).all())
+    goes_back = axes.over_time and (steps < -_ASIDE * line.max()).any()
+    return bool(len(steps) and (goes_back or (steps < -_APART).all()))
+
+
+def _line(axes: Axes, shape: Sequence[int], places: Places) -> Tensor:
+    return _along(places, [axes.index("token")[0] - 1], shape)[0]
 
 
 def may_be_misread(axes: Axes, shape: Sequence[int]) -> bool:
@@ -85,6 +92,8 @@ def arranged(axes: Axes, shape: Sequence[int], places: Places, trace: PlaceTrace
     if (axes.grid or is_only_input or tokens[0].all()) and (found := _on_own_grid(axes, tokens, trace)):
         names = axes.names if named else ("token", "feature") if axis == 0 else ("channel", "token")
         return replace(found, names=names, positions_known=True)
+    if tokens[0][: axes.prefix].any():  # those that were counted as class tokens are patches, as of a second picture
+        return replace(axes.without_grid(), prefix=int((tokens[0] > 0).int().argmax()))
     if axes.grid and len(axes.grid) == len(tokens):
         in_order = _runs_in_order([each[axes.prefix :].reshape(axes.grid) for each in tokens])
         return axes if in_order else replace(axes, grid=None, over_time=False)

@@ -22,13 +22,14 @@ class AxisNamer:
     grids_move: bool  # they follow the picture's size
     declared_prefix: int | None
     declared_axes: Sequence[str]  # by the user
+    is_text: bool
 
     @classmethod
     def of(cls, dry: DryRuns, sizes: SizeTrace, grids_move: bool, declared_axes: Sequence[str]) -> "AxisNamer":
         prefixes = [getattr(module, "num_prefix_tokens", None) for module in dry.layers.model.modules()]
         prefix = next((count for count in prefixes if isinstance(count, int)), None)
         picture = next((each.picture_size(dry.examples[0]) for each in dry.inputs if each.is_picture), None)
-        return cls(picture, sizes.grids, sizes.joins, grids_move, prefix, declared_axes)
+        return cls(picture, sizes.grids, sizes.joins, grids_move, prefix, declared_axes, dry.examples[0].is_text)
 
     def name_axes(
         self, shape: Shape, motion: Motion, attention: bool, folded: bool, is_local: Callable[[int], bool]
@@ -49,7 +50,9 @@ class AxisNamer:
         elif folded and in_picture and len(shape) == 2 and not self._patches(shape[0]):
             return Axes(("fold", "feature"))
         elif found := (
-            self._in_picture(shape, motion.picture, is_local) if in_picture else _in_sequence(shape, motion, self.grids)
+            self._in_picture(shape, motion.picture, is_local)
+            if in_picture
+            else _in_sequence(shape, motion, self.grids, self.is_text)
         ):
             names = found
         else:
@@ -130,7 +133,7 @@ class AxisNamer:
         return None
 
 
-def _in_sequence(shape: Shape, motion: Motion, grids: set[Shape]) -> tuple[str, ...] | None:
+def _in_sequence(shape: Shape, motion: Motion, grids: set[Shape], is_text: bool) -> tuple[str, ...] | None:
     moving = motion.sequence
     if {*(motion.picture or ())} - {*moving}:
         return None
@@ -143,7 +146,7 @@ def _in_sequence(shape: Shape, motion: Motion, grids: set[Shape]) -> tuple[str, 
     others = {2: ["feature" if moving == [0] else "channel"], 3: ["head", "feature"]}.get(len(shape))
     if len(shape) == 3 and moving != [0] and (motion.is_convolved or shape[1:] in grids):  # as of a spectrogram
         others = ["channel", ""]
-    elif len(shape) == 3 and (grids or moving == [2]):  # which may have been convolved, and put in another order
+    elif len(shape) == 3 and (not is_text or moving == [2]):  # such as a sound's chunks, or a spectrogram's patches
         others = None
     others = others or [""] * (len(shape) - 1)
     return (*others[: moving[0]], "token", *others[moving[0] :])

@@ -171,7 +171,7 @@ class BatchAxisCheck:
             swapped = {"height": "width", "width": "height"}
             axes = replace(axes, names=tuple(swapped.get(name, name) for name in axes.names), transposed=True)
         elif self._is_sound(axes):
-            axes = replace(axes, names=tuple("channel" if n == "head" else n for n in axes.names), over_time=True)
+            axes = replace(axes, over_time=True)
             axes = axes if is_declared else with_added_tokens(axes, shape, self._ops.sizes.joins)
         if not is_declared and self._dry.examples[0].is_text and self._holds_rows(axes, layout, motion):
             axes = replace(axes, names=tuple("row" if name == "token" else name for name in axes.names))

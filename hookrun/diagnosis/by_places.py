@@ -35,7 +35,7 @@ class ByPlaces:
             is_guess = axes.index("token") and not (is_declared or motion.sequence or motion.picture)
             return _unknown(shape) if is_guess and self.trials.place_trace.mixes_places else axes
         if is_sequence:
-            return axes if is_declared else _in_sequence(axes, shape, places)
+            return self._in_sequence(axes, shape, places, is_declared) if len(axes.index("token")) == 1 else axes
         return axes if axes.follows else self._in_picture(axes, shape, places, is_declared)
 
     def _in_picture(self, axes: Axes, shape: Shape, places: Places, is_declared: bool) -> Axes:
@@ -52,13 +52,15 @@ class ByPlaces:
         sizes = (dict(zip(sides, size, strict=True)) for size in trace.sizes)
         return replace(axes, displaced=all(arranging.is_displaced(axes, shape, places, each) for each in sizes))
 
-
-def _in_sequence(axes: Axes, shape: Shape, places: Places) -> Axes:
-    """Tokens in reverse cannot be matched with the text's by their numbers."""
-    if len(axes.index("token")) != 1 or not arranging.is_reversed(axes, shape, places):
-        return axes
-    names = tuple("row" if name == "token" else name for name in axes.names)
-    return Axes(names, True, follows=tuple(each._replace(how="other") for each in axes.follows))
+    def _in_sequence(self, axes: Axes, shape: Shape, places: Places, is_declared: bool) -> Axes:
+        """Tokens in another order cannot be matched by their numbers with a text's, or with moments."""
+        if not is_declared and arranging.is_reordered(axes, shape, places):
+            names = tuple("row" if name == "token" else name for name in axes.names)
+            return Axes(names, True, follows=tuple(each._replace(how="other") for each in axes.follows))
+        sizes = ({"token": size} for (size,) in self.trials.place_trace.sizes)
+        is_off = all(arranging.is_displaced(axes, shape, places, each) for each in sizes)
+        # The first sample may happen to fill a window that the model pads others to.
+        return replace(axes, displaced=axes.over_time and (is_off or bool(axes.follow("unsure"))))
 
 
 def _unknown(shape: Shape) -> Axes:

@@ -85,6 +85,8 @@ class Following:
                         unreached.append(number)
                     elif each.is_marked or how == "window":
                         motion.follows += (Follows(axis, each.name, how),)
+                    if how == "other" and _grows_with_padding(seen, axis, each.size(self._example), shape[axis]):
+                        motion.follows += (Follows(axis, each.name, "unsure"),)
                 motion.sequence += moving
         for number in dict.fromkeys(unreached):
             self._add_by_content(motion, number, key, view, explained)
@@ -170,3 +172,9 @@ def _relation(seen: Sequence[tuple[int, int, Trial]], length: int, size: int) ->
         return "window"
     is_padded = all(before == after or (before, after) in trial.sizes.padded for before, after, trial in seen)
     return "window" if is_padded and len(offsets) > 1 and min(offsets) >= 0 else "other"
+
+
+def _grows_with_padding(seen: Sequence[tuple[int, torch.Size, Trial]], axis: int, length: int, size: int) -> bool:
+    """Whether a strided axis has positions for what the model added to the sequence, to fill a window."""
+    padded = (entry for entry in seen if any(before == entry[0] for before, _ in entry[2].sizes.padded))
+    return any(size < length and shape[axis] > size * given / length + 2 for given, shape, _ in padded)

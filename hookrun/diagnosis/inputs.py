@@ -21,6 +21,7 @@ from hookrun.tensors.inputs import Input, Marks, stripped
 
 _MOST_TRIES = 12
 _WAYS = tuple(product((1, 2), (False, True)))  # to run a sample: how many copies of it, and whether with a graph
+_MOST_SOUND_CHANNELS = 8
 _SHORTEST_SIGNAL = 64  # a vector of fewer floats is taken for features
 
 
@@ -115,7 +116,9 @@ class _Search:
             return
         is_features = tensor.ndim == 1 and tensor.is_floating_point() and len(tensor) < _SHORTEST_SIGNAL
         if name == MAIN or (tensor.ndim in (1, 2) and not is_features):
-            axes = [0] if name == MAIN else range(tensor.ndim)
+            most_channels = _MOST_SOUND_CHANNELS if example.over_time else 1  # of which a model may take any number
+            longer = [axis for axis, size in enumerate(tensor.shape) if size > most_channels]
+            axes = [0] if name == MAIN else longer or range(tensor.ndim)
             ways = [[Input(name, members) for members in self._groups(path, axis, {})] for axis in axes]
             best = [self._best(each) for each in ways]
             way, (ran, progress) = max(best, key=lambda pair: pair[1])

@@ -26,7 +26,8 @@ _MOVES |= {"__getitem__", "select", "narrow", "index_select", "gather", "take_al
 _MOVES |= {"expand", "expand_as", "repeat", "repeat_interleave", "tile", "pixel_shuffle", "pixel_unshuffle"}
 _REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min", "logsumexp"}
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
-_ALONG_FEATURES = {"linear", "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+_ALONG_FEATURES = {"linear", "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu", "fft_rfft"}
+_MOST_COLOURS = 4
 _STEERING = {"sort", "argsort", "topk", "argmax", "argmin", "nonzero", "randperm", "multinomial"}
 
 
@@ -74,7 +75,11 @@ class PlaceTrace(OperationTap):
         else:
             found = [self._computed(name, args, kwargs, given, made[0])]
         for tensor, places in zip(made, found, strict=False):
-            if places and (is_moved or tensor.is_floating_point()) and (places := _if_varied(places)):
+            if (
+                places
+                and (is_moved or tensor.is_floating_point() or tensor.is_complex())
+                and (places := _if_varied(places))
+            ):
                 self._places[tensor] = places
 
     def _note_pick(self, take: Callable[[Tensor], Tensor], sequence: Tensor) -> None:
@@ -103,8 +108,17 @@ class PlaceTrace(OperationTap):
         self, name: str, args: Any, kwargs: dict[str, Any], given: list[Tensor], made: Tensor
     ) -> Places | None:
         first, call = self.of(trees.tensors((args, kwargs))[0]), named_arguments("input dim", args, kwargs)
-        if name == "embedding":
+        if name in ("embedding", "view_as_real"):
             return first and tuple(each[..., None] for each in first)
+        if name == "stft" and first and made.ndim > given[0].ndim:
+            axis = given[0].ndim  # of the frames, which come after the frequencies
+            frames = (_shortened(each.expand(*each.shape[:-1], given[0].shape[-1]), made.shape[axis]) for each in first)
+            return tuple(each.unsqueeze(-2)[(..., *[None] * (made.ndim - axis - 1))] for each in frames)
+        if name == "grid_sample" and first and given[0].shape[1] <= _MOST_COLOURS:  # a warp of the picture itself
+            whole = (mean_place((each,), [1])[0].expand(len(made), 1, *given[0].shape[2:]) for each in first)
+            return tuple(
+                functional.grid_sample(each, args[1].float(), "nearest", align_corners=False) for each in whole
+            )
         if name in _ALONG_FEATURES:
             self.mixes_places |= bool(first) and not _if_varied(mean_place(first or (), [-1]))
             return first and mean_place(first, [-1])
@@ -118,7 +132,7 @@ class PlaceTrace(OperationTap):
         if name == "einsum":
             return self._contracted(args[0], trees.tensors(args))
         if "conv" in name or "pool" in name or name == "interpolate":
-            if made.ndim <= 3 and name != "conv1d":
+            if made.ndim <= 3 and "1d" not in name:
                 return None
             is_strided = "adaptive" not in name and name != "interpolate"
             return first and tuple(_resampled(each, given[0], made, is_strided) for each in first)
@@ -178,7 +192,7 @@ def _resampled(coordinate: Tensor, given: Tensor, made: Tensor, is_strided: bool
     return coordinate
 
 
-def _shortened(lines: Tensor, length: int, is_strided: bool) -> Tensor:
+def _shortened(lines: Tensor, length: int, is_strided: bool = False) -> Tensor:
     """The middles of windows that lie a whole stride apart, or else that share the lines evenly."""
     stride = round(lines.shape[-1] / length)
     if is_strided and (window := lines.shape[-1] - (length - 1) * stride) > 0:

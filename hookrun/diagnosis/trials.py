@@ -152,7 +152,7 @@ class Trials:
         sides = {path: [rows, rows + 1] for path, (rows, *_) in pictures}
         if volume := find_volume(dry.examples[0], self._sizes):
             sides = {volume.path: volume.axes}
-        if not sides and self._may_reverse:
+        if not sides and (self._may_reverse or dry.examples[0].over_time):
             sequences = ((each, *entry) for each in dry.inputs for entry in each.axes.items())
             sides = {path: [*axes] for each, path, axes in sequences if path != each.marker and len(axes) == 1}
         batch, trace.is_steered = dry.batch(dry.examples[:1] * self.count), self.draws

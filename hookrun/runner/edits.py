@@ -75,7 +75,7 @@ class Change:
         if layout.shared:
             return "it has no sample axis, and the batch that was asked for is coupled. Use batch_size=1"
         if self.head is not None:
-            if not axes.index("head"):
+            if not axes.index("head") or len(layout.row_shape) < len(axes.names):
                 return "hookrun cannot tell which of its axes holds the heads. Choose a head's features with edit.unit"
             heads = math.prod(layout.row_shape[dim - 1] for dim in axes.index("head"))
             if max(self.head) >= heads:
@@ -88,6 +88,8 @@ class Change:
             return f"hookrun cannot tell which of its axes are positions. {naming_hint(axes)}"
         if self.kind == "mean" and any(axes.names[each.axis] not in POSITIONS for each in axes.follows):
             return "it has a value for each pair of positions, and so no mean over the samples. Use edit=zero or patch"
+        if self.at != "all" and example.response is not None and axes.follow("other"):
+            return "its tokens are not those of the sample's text, so under generate only edit.at=all fits"
         reason = positions.objection(self.at, axes, example)
         return reason and f"edit.at={self.at} counts tokens, and {reason}"
 

@@ -96,8 +96,10 @@ class Generation:
         self._first = getattr(declared, "forced_bos_token_id", None) if self._has_decoder else None
         self._sequence = DECODER if self._has_decoder else MAIN
         self._cache = next((name for name in _CACHES if name in self._parameters), "")
+        readout = engine.diagnosis.targets[0].readout
+        self._adds_tokens = bool(readout.layouts[readout.logits or ""].axes.follow("other"))  # as a soft prompt does
         # A frozen layer needs the unedited values of each new token too.
-        caches = bool(self._cache and setup.examples[0].padding and not self._edit.frozen)
+        caches = bool(self._cache and setup.examples[0].padding and not self._edit.frozen) and not self._adds_tokens
         self._ways = [_Way(together, cached) for cached in (True, False)[not caches :] for together in (True, False)]
         self._failed = setup.once(Generation, set[_Way])
         self._most = self._settings.max_new_tokens or 0
@@ -174,13 +176,15 @@ class Generation:
         """(sample, place, token) for `places` of shape (sample, place), and the model's output."""
         engine, strategy, options = self._engine, replace(self._engine.strategy, head=None), dict[str, Any]()
         taps = engine.taps(batch, strategy, *self._edit_taps(batch, strategy), fuses=False)
-        if "logits_to_keep" in self._parameters and not self._edits_head(taps):
+        if "logits_to_keep" in self._parameters and not self._edits_head(taps) and not self._adds_tokens:
             options["logits_to_keep"], places = places.unique(return_inverse=True)
         if cached:
             options["use_cache"] = True
         with engine.running(batch, graph=False), engine.placement.autocast(strategy.half):
             output = forward(engine.layers, replace(batch, kwargs=batch.kwargs | options), taps).output
         logits = trees.leaves(output)[engine.diagnosis.targets[0].readout.logits or ""].detach()
+        if self._adds_tokens:
+            logits = logits[:, -batch.masks[self._sequence].shape[1] :]
         return logits[torch.arange(len(batch), device=places.device)[:, None], places].float(), output
 
     def _edit_taps(self, batch: Batch, strategy: Strategy) -> list[Tap]:

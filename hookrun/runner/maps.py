@@ -24,7 +24,8 @@ from hookrun.runner.batch_result import BatchResult
 from hookrun.runner.default_layer import last_layer_reaching_target
 from hookrun.runner.device import is_out_of_memory
 from hookrun.runner.engine import Engine
-from hookrun.runner.model_function import BatchFunction, fresh_weights, token_embedding, with_weights
+from hookrun.runner.mapped_input import input_key, input_layer, left_out
+from hookrun.runner.model_function import BatchFunction, fresh_weights, with_weights
 from hookrun.runner.outputs import (
     Computed,
     Demands,
@@ -82,11 +83,11 @@ class Maps(Output):
         wanted: dict[str, set[str]] = {self.layer: {"activation", "gradient"}} if self.layer else {}
         if self.method.reads == "attention":
             wanted[ROOT] = {"attention", "attention_gradient"} if self.method.needs_gradient else {"attention"}
-        if layer := _input_layer(setup):
+        if (self.method.varies_input or _curves(setup.config)) and (layer := input_layer(setup)):
             value, gradient = ("input", "input_gradient") if layer == ROOT else ("activation", "gradient")
             if self.method.varies_input:
                 wanted.setdefault(layer, set()).update((value, gradient))
-            elif _curves(setup.config):
+            else:
                 wanted.setdefault(layer, set()).add(value)
         return wanted
 
@@ -98,7 +99,7 @@ class Maps(Output):
         if reason := self._objection(setup, diagnosis):
             alternatives = self._alternatives(setup, diagnosis)
             raise BadInput(f"attribution=[{self.method.name}] does not fit: {reason}. {alternatives}")
-        source = _input_key(setup, diagnosis)
+        source = input_key(setup, diagnosis)
         is_classifier = diagnosis.targets[self.variant].readout.logits is not None
         readout = diagnosis.targets[self.variant].readout
         if readout.is_continued and self.method.reruns:
@@ -111,7 +112,8 @@ class Maps(Output):
             raise BadInput("The deletion and insertion metrics need a classifier of pictures, volumes or sequences.")
         if source and source.path and self.method.reads == "input":
             log.info("The model has several inputs. The maps are of the first that holds floats: %s.", source.path[1:])
-        return {key: found for key, (_, found) in self._sources(setup, diagnosis).items()}
+        notes = left_out(setup) if self.method.reads == "input" else []
+        return {key: [*found, *notes] for key, (_, found) in self._sources(setup, diagnosis).items()}
 
     def compute(self, result: BatchResult, engine: Engine) -> Mapping[Key, Computed | Column]:
         work = (self.method, self.layer)  # runs that differ in their form share it
@@ -141,7 +143,7 @@ class Maps(Output):
             return "it needs gradients, which modes.no_grad=true turns off"
         if method.needs_gradient and not diagnosis.targets[self.variant].readout.exists:
             return "it needs a target, and the output holds no logits (set target=sum, or name a function)"
-        if method.varies_input and _input_key(setup, diagnosis) is None:
+        if method.varies_input and input_key(setup, diagnosis) is None:
             return "it has neither a float input nor an embedding of its tokens"
         # Where another layer of the pass has positions, this one only gets its row in the report.
         others = (key for key in diagnosis.tensors if key.kind == "activation")
@@ -183,7 +185,7 @@ class Maps(Output):
     def _sources(self, setup: Setup, diagnosis: Diagnosis) -> dict[Key, tuple[list[Key], list[Finding]]]:
         """Each map, with the tensors that it is made from and the findings that it inherits from them."""
         if not self.layer:
-            source = _input_key(setup, diagnosis)
+            source = input_key(setup, diagnosis)
             sources = [source] if source and self.method.reads == "input" else self._attention(setup, diagnosis)
             key = Key("", 0, self.method.stored_name, "attributions")
             return {key: (sources, self._inherited(diagnosis, sources[0]))}
@@ -335,21 +337,8 @@ def _curves(config: Config) -> Sequence[str]:
     return [metric for metric in config.metrics if metric in metrics.CURVES]
 
 
-def _input_layer(setup: Setup) -> str | None:
-    if not setup.examples[0].is_text:
-        return ROOT
-    return setup.layers.name_of(token_embedding(setup.layers.model))
-
-
-def _input_key(setup: Setup, diagnosis: Diagnosis) -> Key | None:
-    """The model's first float input, or the embeddings of its tokens, where the pass records them."""
-    layer = _input_layer(setup)
-    keys = diagnosis.keys(layer, "input" if layer == ROOT else "activation")
-    return next((key for key in keys if diagnosis.tensors[key].is_float), None)
-
-
 def _function(result: BatchResult, engine: Engine) -> BatchFunction:
-    source = _input_key(engine.setup, engine.diagnosis)
+    source = input_key(engine.setup, engine.diagnosis)
     assert source is not None
     return BatchFunction(engine, result, source)
 

@@ -88,15 +88,6 @@ class BatchFunction:
         return output, batch, None if self._predicted is None else self._predicted[owners]
 
 
-def token_embedding(model: nn.Module) -> nn.Module | None:
-    """The table that the model says its tokens are looked up in, or else its first."""
-    try:
-        declared = model.get_input_embeddings()  # type: ignore[operator]
-    except (AttributeError, NotImplementedError):
-        declared = None
-    return declared or next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
-
-
 def fresh_weights(model: nn.Module, seed: int, dtype: torch.dtype) -> dict[str, Tensor]:
     """The model's parameters and buffers as its layers initialise them; a loose parameter is drawn from N(0, 0.02²).
 

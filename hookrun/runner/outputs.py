@@ -152,8 +152,11 @@ def mask_names(batch: Batch) -> dict[str, str]:
 
 
 def grid_attrs(rows: SampleTensor) -> dict[str, Any]:
-    """What a reader needs to lay a picture's tokens out again."""
-    axes = rows.axes
+    """What a reader needs to lay a tensor's positions over the input."""
+    return _token_attrs(rows.axes) | ({"displaced": 1} if rows.axes.displaced else {})
+
+
+def _token_attrs(axes: Axes) -> dict[str, Any]:
     if axes.extra or axes.order or not axes.grid:
         return {"extra_tokens": axes.set_aside} if axes.set_aside and axes.index("token", "query") else {}
     attrs = {"grid": axes.grid, "prefix_tokens": axes.prefix} | ({"grid_transposed": 1} if axes.transposed else {})

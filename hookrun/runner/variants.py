@@ -29,6 +29,7 @@ from hookrun.tensors.batch import Sample
 
 _BATCH_BYTES = {"cpu": 24 << 20}  # of the largest replayed tensor, for all the edits that share a forward pass
 _DEVICE_BATCH_BYTES, _MOST_COPIES = 48 << 20, 32
+_NUDGES = 3.0, -30.0  # a ReLU or a top-k after the edit may hide one sign
 _WORTH_TRACING = 32  # edits, which repay the passes that find the idle rows
 
 
@@ -206,7 +207,8 @@ class Variants:
                     nudge = replace(
                         change, kind="nudge", layers=((name, layer),), source=None, vector=None, factory=None
                     )
-                    if keys and not self._reaches(Edit("", (replace(nudge, scale=3.0),), edit.frozen))[base.variant]:
+                    nudges = (Edit("", (replace(nudge, scale=scale),), edit.frozen) for scale in _NUDGES)
+                    if keys and not any(self._reaches(each)[base.variant] for each in nudges):
                         finding = _unreached(base.batch.samples[0], "the target stays as it is under a large change to")
                         result.findings |= {key: [finding] for key in keys}
 

@@ -246,7 +246,7 @@ class Array:
     def times(self, index: int) -> NDArray[np.float64]:
         """The second at the middle of each of one sample's real positions along `time`.
 
-        They are spread evenly over the sample, whose ends a convolution without padding leaves out in truth.
+        They are spread evenly over the sample, and refused where the dry runs showed that to be far out.
         A token of the model's own, such as a class token, has NaN.
 
         Args:
@@ -258,6 +258,10 @@ class Array:
         names, frame_times = [name.partition("_")[0] for name in self.row_axes], self._find_column("frame_times")
         if "time" not in names or (frame_times is None and self._find_column("seconds") is None):
             raise BadInput(f"{self!r} has no axis that is known to run over the time of a sound or a video.")
+        if self.attrs.get("displaced"):
+            raise BadInput(
+                f"{self!r} does not lie evenly over its input, which the model cuts or pads, so it has no times."
+            )
         count = self.row(index).shape[names.index("time")]
         moments = np.delete(np.arange(count), self.attrs.get("extra_tokens", []))
         middles = np.full(count, np.nan)

@@ -62,7 +62,7 @@ class Axes:
 
     def without_grid(self) -> "Axes":
         """With every token counted alike."""
-        return replace(self, prefix=0, grid=None, extra=(), class_at=0, order=())
+        return replace(self, prefix=0, grid=None, extra=(), class_at=0, order=(), displaced=False)
 
     @property
     def stored_names(self) -> tuple[str, ...]:

@@ -7,11 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from hookrun.errors import BadInput, explain
 from hookrun.tensors import trees
 from hookrun.tensors.axes import GRID, Follows, Layout, SampleTensor, pad_along, widened
 from hookrun.tensors.batch import Batch, Sample, stack
+
+_NO_TOKEN = -100
 
 
 @dataclass(frozen=True)
@@ -177,7 +181,7 @@ class Readout:
             return torch.stack([self.term(term, scores, batch) for term in self.target.terms]).sum(0)
         classes = self.classes(scores, batch, predicted)
         if self.target == "loss":
-            return torch.nn.functional.cross_entropy(self.class_logits(scores), classes, reduction="none")
+            return cross_entropy(self.class_logits(scores), classes, reduction="none")
         if scores.shape[1] == 1:
             against = 1 - scores[:, 0] if self.probabilities else -scores[:, 0]
             return torch.where(classes == 0, against, scores[:, 0]) if self.target == "label" else scores[:, 0]
@@ -204,7 +208,12 @@ class Readout:
         rows = self.token_logits(output, batch)
         ids = batch.kwargs.get("decoder_input_ids", batch.kwargs.get("input_ids", batch.inputs[0]))
         logits, real = widened(rows.tensor[:, -ids.shape[1] :]), rows.real_along(1)  # after any virtual tokens
-        losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, ids[:, 1:].long(), reduction="none")
+        if batch.samples[0].response is None and isinstance(batch.samples[0].extras.get("decoder_labels"), Tensor):
+            # A decoder's ids are its labels shifted, and lack the last one.
+            labels = pad_sequence([each.extras["decoder_labels"] for each in batch.samples], True, _NO_TOKEN).to(ids)
+            losses = cross_entropy(logits[:, : labels.shape[1]].mT, labels, ignore_index=_NO_TOKEN, reduction="none")
+            return losses.sum(1) / (labels != _NO_TOKEN).sum(1)
+        losses = cross_entropy(logits[:, :-1].mT, ids[:, 1:].long(), reduction="none")
         counted = torch.ones_like(losses) if real is None else real[:, :-1] & real[:, 1:]
         return (losses * counted).sum(1) / counted.sum(1)
 
