@@ -1,4 +1,4 @@
-"""Models that read a layer's output from a hook or an attribute, against the same sums written without either."""
+"""Outputs that go on by a second way: a hook, an attribute or another stream. The truth is written without hooks."""
 
 import pytest
 import torch
@@ -80,3 +80,19 @@ def test_hidden_states_that_transformers_collects(record, called_before):
     results = record(model, x, layers=["picked", f"{name}.1"], target=1, batch_size=2, strict=True)
     assert_close(results["picked"].activation, states)
     assert_close(results[f"{name}.1"].gradient, gradient)
+
+
+def test_the_lens_reads_both_streams_of_a_block(record):
+    def flow(m, x, depth=2):
+        streams = x, torch.zeros_like(x)
+        for block in m.blocks[:depth]:
+            streams = block(*streams)
+        return m.head(sum(streams))
+
+    def block():
+        return Block(lambda m, hidden, rest: (m.mix(hidden + rest).tanh(), hidden + rest), mix=nn.Linear(6, 6))
+
+    model = seeded(lambda: Block(flow, blocks=nn.ModuleList([block(), block()]), head=nn.Linear(6, 3)))
+    x = pictures(4).flatten(1)[:, :6]
+    results = record(model, x, layers="blocks.0", hook="none", target=1, lens=True)
+    assert_close(results["blocks.0"]["lens"], flow(model, x, depth=1)[:, 1])

@@ -347,3 +347,49 @@ def test_a_texts_map_is_of_the_table_that_its_tokens_are_looked_up_in(record, ta
     value, gradient = plain_hook(model, "words.0", *texts.values(), target=lambda logits: logits[:, 1])
     assert_close(results.attributions["input_x_gradient"], value * gradient)
     assert ("input_assumed" in results.rows[0].cause) == (tables > 1)
+
+
+@pytest.mark.parametrize("by_column", [False, True])
+def test_the_grid_of_a_picture_of_another_size_is_found_again(record, by_column):
+    def flow(m, x):
+        patches = m.embed(x)
+        return m.head(m.layer((patches.mT if by_column else patches).flatten(2).mT).square().mean(1))
+
+    model = seeded(lambda: Block(flow, embed=nn.Conv2d(3, 5, 4, 4), layer=nn.Tanh(), head=nn.Linear(5, 3)))
+    data = [pictures(1, size, seed)[0] for seed, size in enumerate([(32, 32), (35, 27), (50, 23)])]
+    maps = record(model, data, layers="layer", hook="none", target=1, attribution="layercam")["layer"].layercam
+    for number, picture in enumerate(data):
+        a = model.embed(picture).tanh()
+        [g] = torch.autograd.grad(model.head(a.square().mean((1, 2)))[1], a)
+        assert_close(maps.row(number), (g.relu() * a).sum(0).relu())
+
+
+def test_channels_ahead_of_a_strip_are_no_heads(record):
+    model = patches_through(lambda x: torch.cat([x.mean(3, True), x.mean(2, True).mT], 2), 6)
+    assert "head" not in record(model, pictures(3), layers="layer", hook="forward")["layer"].activation.axes
+
+
+def test_positions_must_fit_each_of_a_layers_sequences(record):
+    model = seeded(lambda: Reads(lambda embed, ids: embed(ids)))
+    model.layer = Block(lambda m, x: m.both(x)[1], both=Block(lambda _, x: (x[:, ::2].tanh(), x.tanh())))
+    with pytest.raises(hookrun.BadInput, match="not those of the sample's text"):
+        record(model, padded_texts(), layers="layer.both", hook="forward", positions=1)
+
+
+def test_a_rows_size_leaves_out_what_a_model_adds_to_fill_a_window(record):
+    model = seeded(lambda: Reads(lambda embed, ids: embed(functional.pad(ids, (0, -ids.shape[1] % 4)))))
+    texts = padded_texts()
+    stored = record(model, texts, layers="layer", hook="forward")["layer"].activation
+    for number, (ids, mask) in enumerate(zip(*texts.values(), strict=True)):
+        assert_close(stored.row(number), model.embed(ids[mask > 0]).tanh())
+
+
+def test_embeddings_that_lie_time_first_are_varied_in_their_own_layout(record):
+    def flow(m, ids):
+        return m.head(m.embed(ids.T).cumsum(0).tanh().mean(0))
+
+    model = seeded(lambda: Block(flow, embed=nn.Embedding(20, 5), head=nn.Linear(5, 3)))
+    ids, quiet = padded_texts()["input_ids"][:, :4], {"smoothgrad": {"noise": 1e-7}}
+    results = record(model, ids, hook="none", target=1, attribution="smoothgrad", attribution_options=quiet)
+    _, gradient = plain_hook(model, "embed", ids, target=lambda logits: logits[:, 1])
+    assert_close(results.attributions["smoothgrad"], gradient.swapaxes(0, 1), 1e-3)

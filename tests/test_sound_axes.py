@@ -66,8 +66,15 @@ def listener(prepare, arrange=lambda frames: frames):
 def test_frames_that_do_not_span_the_clip_have_no_times(record, clip, prepare):
     results = record(listener(prepare), clip[0], layers="layer", attribution="layercam")
     assert "displaced_map" in row(results, "layer", "layercam").cause
-    with pytest.raises(hookrun.BadInput, match="has no times"):
-        results["layer"].activation.times(1)
+    for array in (results["layer"].activation, results["layer"].layercam):
+        with pytest.raises(hookrun.BadInput, match="has no times"):
+            array.times(1)
+
+
+def test_padding_to_a_fixed_length_is_said_to_be_counted(record, clip):
+    model = listener(lambda x: functional.pad(x, (0, 2000 - x.shape[-1])))
+    results = record(model, clip[0], layers="layer", hook="forward", reduce="mean", axes=["channel", "time"])
+    assert "padding_counted" in row(results, "layer", "activation").cause
 
 
 def test_padding_to_a_window_ahead_of_a_stride_is_said_to_be_counted(record, clip):

@@ -66,6 +66,12 @@ def is_reordered(axes: Axes, shape: Sequence[int], places: Places) -> bool:
     return bool(len(steps) and (goes_back or (steps < -_APART).all()))
 
 
+def ends_in_padding(axes: Axes, shape: Sequence[int], places: Places) -> bool:
+    """Whether more than a few of its last tokens are from no place."""
+    line = axes.patches(_line(axes, shape, places), 0)
+    return not line[-max(round(_ASIDE * len(line)), 2) :].any()
+
+
 def _line(axes: Axes, shape: Sequence[int], places: Places) -> Tensor:
     return _along(places, [axes.index("token")[0] - 1], shape)[0]
 
@@ -98,6 +104,13 @@ def arranged(axes: Axes, shape: Sequence[int], places: Places, trace: PlaceTrace
         in_order = _runs_in_order([each[axes.prefix :].reshape(axes.grid) for each in tokens])
         return axes if in_order else replace(axes, grid=None, over_time=False)
     return axes
+
+
+def regridded(axes: Axes, shape: Sequence[int], places: Places, trace: PlaceTrace) -> Axes | None:
+    """The axes of a picture's tokens, for a picture of another size than they were found at."""
+    if axes.transposed or len(axes.names) != len(shape):
+        return None
+    return _on_own_grid(axes, _along(places, [axes.index("token", "query")[0] - 1], shape), trace)
 
 
 def with_heads(axes: Axes, shape: Sequence[int], positions: Collection[int], folded: bool) -> Axes:

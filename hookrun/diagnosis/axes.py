@@ -89,7 +89,7 @@ class AxisNamer:
         is_windows = len(shape) == 3 and any(shape[0] * shape[1] == h * w for h, w in self._all_grids())
         if is_windows and not stands_still:
             return ("window", "token", "feature") if shape[0] > 1 or not self._patches(shape[2]) else None
-        if len(shape) == 3 and 1 in tokens:
+        if len(shape) == 3 and 1 in tokens and shape[2] > 1 and shape[1:] not in self.grids:
             return ("head", "query", "key") if shape[1] == shape[2] else ("head", "token", "feature")
         return None
 

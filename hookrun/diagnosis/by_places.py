@@ -8,7 +8,7 @@ from hookrun.diagnosis.axes import Shape
 from hookrun.diagnosis.following import Motion, View
 from hookrun.diagnosis.places import Places
 from hookrun.diagnosis.trials import Trials
-from hookrun.tensors.axes import Axes
+from hookrun.tensors.axes import Axes, Follows
 from hookrun.tensors.inputs import Volume
 
 
@@ -57,6 +57,8 @@ class ByPlaces:
         if not is_declared and arranging.is_reordered(axes, shape, places):
             names = tuple("row" if name == "token" else name for name in axes.names)
             return Axes(names, True, follows=tuple(each._replace(how="other") for each in axes.follows))
+        if axes.over_time and not axes.follow("window") and arranging.ends_in_padding(axes, shape, places):
+            axes = replace(axes, follows=(*axes.follows, Follows(axes.index("token")[0] - 1, "", "unsure")))
         sizes = ({"token": size} for (size,) in self.trials.place_trace.sizes)
         is_off = all(arranging.is_displaced(axes, shape, places, each) for each in sizes)
         # The first sample may happen to fill a window that the model pads others to.

@@ -210,7 +210,9 @@ def _no_tensor(layer: str, kind: str, attending: Sequence[str]) -> Finding:
         return Finding("no_tensor", f"The layer {side} no tensor.", "Choose the layer before or after it.", True)
     nearest = max(reversed(attending), key=lambda other: _shared_parts(layer, other), default=None)
     fix = as_override([nearest]) if nearest else "Choose a layer that contains an attention block."
-    return Finding("no_tensor", "No attention map is computed inside this layer.", fix, skips=True)
+    return Finding(
+        "no_tensor", "No attention map is computed inside this layer by a softmax or a fused kernel.", fix, skips=True
+    )
 
 
 def _shared_parts(name: str, other: str) -> int:

@@ -4,7 +4,7 @@ Sizes cannot tell rows of patches from windows of them, nor where the class toke
 operation with no rule here has no places, and so proves nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hookrun.capturing.forward import METADATA, Function, OperationTap, named_arguments
 from hookrun.tensors import trees
+from hookrun.tensors.batch import Batch
+from hookrun.tensors.inputs import Input, Volume
 
 # For each side of the input, a coordinate from 1 that broadcasts to the tensor. It is 0 for a value from no place.
 Places = tuple[Tensor, ...]
@@ -42,7 +44,13 @@ class PlaceTrace(OperationTap):
         self.mixes_places = False  # a linear layer runs across positions, so a tensor of no place may lie any way round
         self.sizes: set[tuple[int, ...]] = set()  # of the inputs' sides
 
-    def start(self, picture: Tensor, sides: Sequence[int]) -> None:
+    def start(self, batch: Batch, sides: Mapping[str, Sequence[int]]) -> None:
+        """`sides` are axes of one sample's tensors, by path."""
+        for path, given in trees.leaves((batch.args, batch.kwargs)).items():
+            if path in sides and isinstance(given, Tensor) and given.ndim > max(sides[path]) + 1:
+                self._start(given, [axis + 1 for axis in sides[path]])
+
+    def _start(self, picture: Tensor, sides: Sequence[int]) -> None:
         def steps(side: int) -> Tensor:
             shape = [-1 if axis == side else 1 for axis in range(picture.ndim)]
             return torch.arange(1.0, picture.shape[side] + 1, dtype=torch.float32, device=picture.device).view(shape)
@@ -114,7 +122,7 @@ class PlaceTrace(OperationTap):
             axis = given[0].ndim  # of the frames, which come after the frequencies
             frames = (_shortened(each.expand(*each.shape[:-1], given[0].shape[-1]), made.shape[axis]) for each in first)
             return tuple(each.unsqueeze(-2)[(..., *[None] * (made.ndim - axis - 1))] for each in frames)
-        if name == "grid_sample" and first and given[0].shape[1] <= _MOST_COLOURS:  # a warp of the picture itself
+        if name == "grid_sample" and first and _is_warp(given[0], made):
             whole = (mean_place((each,), [1])[0].expand(len(made), 1, *given[0].shape[2:]) for each in first)
             return tuple(
                 functional.grid_sample(each, args[1].float(), "nearest", align_corners=False) for each in whole
@@ -156,6 +164,12 @@ class PlaceTrace(OperationTap):
         return next(filter(None, found), None)
 
 
+def picture_sides(inputs: Sequence[Input], volume: Volume | None) -> dict[str, Sequence[int]]:
+    """The axes of a sample's volume, or else of each of its pictures, by path."""
+    pictures = (next(iter(each.axes.items())) for each in inputs if each.is_picture)
+    return {volume.path: volume.axes} if volume else {path: [rows, rows + 1] for path, (rows, *_) in pictures}
+
+
 def mean_place(places: Places, dims: list[int]) -> Places:
     """Over the values that have one. The axes are kept."""
     return tuple(each.sum(dims, True) / each.ne(0).sum(dims, True).clamp(min=1) for each in places) if dims else places
@@ -168,6 +182,11 @@ def compact(coordinate: Tensor) -> Tensor:
         if not coordinate.stride(axis) or (_is_same(last, first) and _is_same(coordinate, first)):
             coordinate = first
     return coordinate.clone()
+
+
+def _is_warp(given: Tensor, made: Tensor) -> bool:
+    """Of a picture or a whole grid of features, where deformable attention would pick a few points for each query."""
+    return given.shape[1] <= _MOST_COLOURS or given.shape == made.shape
 
 
 def _is_same(ours: Tensor, theirs: Tensor) -> bool:

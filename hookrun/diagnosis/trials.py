@@ -18,7 +18,7 @@ from hookrun.diagnosis.chance import RandomFlow
 from hookrun.diagnosis.dry import DryRuns, ModelRaised, difference, fill_examples, unlike
 from hookrun.diagnosis.following import Following, Trial
 from hookrun.diagnosis.ops import OpTrace, SizeTrace
-from hookrun.diagnosis.places import Places, PlaceTrace
+from hookrun.diagnosis.places import Places, PlaceTrace, picture_sides
 from hookrun.diagnosis.volumes import find_volume
 from hookrun.errors import BadInput
 from hookrun.tensors import trees
@@ -148,17 +148,12 @@ class Trials:
     @cached_property
     def _traced(self) -> tuple[PlaceTrace, Values]:
         dry, trace, recorder = self._dry, PlaceTrace(), Recorder(self._wanted, self._repairs)
-        pictures = (next(iter(each.axes.items())) for each in dry.inputs if each.is_picture)
-        sides = {path: [rows, rows + 1] for path, (rows, *_) in pictures}
-        if volume := find_volume(dry.examples[0], self._sizes):
-            sides = {volume.path: volume.axes}
+        sides = picture_sides(dry.inputs, find_volume(dry.examples[0], self._sizes))
         if not sides and (self._may_reverse or dry.examples[0].over_time):
             sequences = ((each, *entry) for each in dry.inputs for entry in each.axes.items())
             sides = {path: [*axes] for each, path, axes in sequences if path != each.marker and len(axes) == 1}
         batch, trace.is_steered = dry.batch(dry.examples[:1] * self.count), self.draws
-        for path, given in trees.leaves((batch.args, batch.kwargs)).items():
-            if path in sides and isinstance(given, Tensor) and given.ndim > max(sides[path]) + 1:
-                trace.start(given, [axis + 1 for axis in sides[path]])
+        trace.start(batch, sides)
         if trace.sizes:
             with suppress(ModelRaised), dry.session(self._repairs.keep_graph):
                 forward(dry.layers, batch, [self._repairs, trace, recorder])

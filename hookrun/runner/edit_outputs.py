@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from hookrun.capturing.layers import Layers
 from hookrun.capturing.taps import Wanted, as_wanted
@@ -218,9 +219,8 @@ class Lens(Output):
         for key in (key for key in _outputs(self.layer, engine.diagnosis) if key in result.tensors):
             read = result  # in a rehearsal, which needs only the sizes
             if result.variants is not None:
-                read = result.variants.through(result.edit or UNEDITED, place[0], result.tensors[key].tensor)[
-                    result.variant
-                ]
+                streams = _streams(key, place[0], result)
+                read = result.variants.through(result.edit or UNEDITED, streams)[result.variant]
             if read.target is not None:
                 columns[key._replace(name="lens")] = Computed(
                     SampleTensor.plain(read.target.to(engine.placement.dtype))
@@ -228,6 +228,20 @@ class Lens(Output):
             if read.scores is not None:
                 columns[key._replace(name="lens_prediction")] = class_column(read.scores)
         return columns
+
+
+def _streams(source: Key, place: Key, result: BatchResult) -> dict[Key, Tensor]:
+    """What the lens puts in: a layer's first output, and any others of its shape, as in (hidden, residual)."""
+    first = result.tensors[source].tensor
+    own = (key for key in result.keys(source.layer, "activation") if key.call == source.call)
+    others = {place._replace(name=key.name): result.tensors[key].tensor for key in own}
+    alike = {
+        key: tensor
+        for key, tensor in others.items()
+        if key in result.tensors and tensor.shape == first.shape == result.tensors[key].tensor.shape
+        if tensor.is_floating_point()
+    }
+    return alike | {place: first}
 
 
 def _outputs(layer: str, diagnosis: Diagnosis) -> list[Key]:

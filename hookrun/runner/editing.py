@@ -153,7 +153,7 @@ class Editor:
             rows = SampleTensor(parts[copy][prompt], axes, sizes).masked_by(batch.masks)
             edited, parts[copy] = step(key, rows), parts[copy].clone()
             parts[copy][prompt] = edited[tuple(map(slice, parts[copy][prompt].shape))]
-        return _put_back(torch.cat(parts), plain, partial(layout.split, count=count * copies))
+        return put_back(torch.cat(parts), plain, partial(layout.split, count=count * copies))
 
     def _derived(self, make: Callable[..., Any], *arguments: Any) -> Any:
         return self._engine.setup.once((make.__name__, *arguments), partial(make, *arguments))
@@ -223,7 +223,7 @@ def _places(at: str, rows: SampleTensor, sample: Sample) -> list[Tensor]:
     ]
 
 
-def _put_back(rows: Tensor, plain: Unwrapped, split: Callable[[Tensor], Tensor]) -> Tensor:
+def put_back(rows: Tensor, plain: Unwrapped, split: Callable[[Tensor], Tensor]) -> Tensor:
     """Rows with the sample on axis 0, in the form of the tensor that they came from."""
     data = torch.empty_like(plain.data)
     if (value := plain.to_value(data)).sizes is None:

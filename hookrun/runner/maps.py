@@ -37,6 +37,7 @@ from hookrun.runner.outputs import (
     sample_key,
     sound_padding,
 )
+from hookrun.runner.regridding import on_their_grids
 from hookrun.runner.setup import Setup
 from hookrun.tensors.axes import GRID, Axes, SampleTensor
 from hookrun.tensors.targets import Formula, Unit
@@ -232,10 +233,11 @@ class Maps(Output):
             needed = [sources[0], gradient_key(sources[0])] if method.needs_gradient else sources[:1]
             if is_ruled_out or not all(each in tensors for each in needed):
                 continue
-            if method.needs_positions and not has_map_positions(tensors[sources[0]].axes):
+            values = on_their_grids(sources, result, engine)
+            if values is None or (method.needs_positions and not has_map_positions(values[0].axes)):
                 continue
             given = MethodInputs(
-                values=[tensors[source] for source in sources],
+                values=values,
                 gradients=[tensors.get(gradient_key(source)) or _zeros(tensors[source]) for source in sources],
                 masks=result.batch.masks,
                 reads_last_token=not (
@@ -248,7 +250,8 @@ class Maps(Output):
                     **(method.quickest if rehearsal else {}),
                 },
             )
-            made[key] = method.make(given)
+            rows = method.make(given)
+            made[key] = replace(rows, axes=replace(rows.axes, displaced=values[0].axes.displaced))
             if method.pools and (padded := sound_padding(tensors[sources[0]].axes, result.batch)):
                 given.findings.append(replace(padded, fix="Use hirescam, or clips that fill the model's window."))
             if given.findings and not rehearsal:
@@ -352,7 +355,9 @@ def _objection_to_attention(setup: Setup, diagnosis: Diagnosis, keys: Sequence[K
     layouts = [diagnosis.tensors[key].layout for key in keys]
     sizes = {size for layout in layouts for size in layout.row_shape[-2:]}
     if not layouts:
-        return "the model computes no attention" + (" over text" if diagnosis.keys(ROOT, "attention") else "")
+        return "the model computes no attention that hookrun can follow" + (
+            " over text" if diagnosis.keys(ROOT, "attention") else ""
+        )
     if len(sizes) > 1 or any(layout.axes.names != ("head", "query", "key") for layout in layouts):
         return "its attention is not over the same tokens in every layer"
     if len({(layout.axes.order, layout.axes.set_aside) for layout in layouts if layout.axes.grid}) > 1:

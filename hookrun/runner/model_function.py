@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from hookrun.common.patterns import ROOT
 from hookrun.common.records import Key
 from hookrun.runner.baselines import make_baseline
 from hookrun.runner.batch_result import BatchResult
+from hookrun.runner.editing import put_back
 from hookrun.runner.engine import Engine
 from hookrun.runner.strategy import Strategy
 from hookrun.tensors.batch import Batch
@@ -82,7 +84,8 @@ class BatchFunction:
             points = points.reshape(first.shape) if batch.is_whole else points
             given = batch.map_inputs(lambda tensor: points if tensor is first else tensor)
         else:
-            taps.append(Replace({self._source: lambda _: points}, strategy.repairs))
+            split = partial(engine.diagnosis.tensors[self._source].layout.split, count=len(batch))
+            taps.append(Replace({self._source: lambda own: put_back(points, own, split)}, strategy.repairs))
         with engine.running(batch, torch.is_grad_enabled()), engine.placement.autocast(strategy.half):
             output = forward(engine.layers, given, taps).output
         return output, batch, None if self._predicted is None else self._predicted[owners]

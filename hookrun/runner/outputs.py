@@ -358,11 +358,11 @@ def chosen_positions(rows: SampleTensor, result: BatchResult, engine: Engine) ->
 
 
 def check_positions(name: str, layouts: Sequence[Layout], setup: Setup) -> None:
-    """Refuse `positions=` for a layer in none of whose tensors it can be done."""
-    reasons = [positions.objection(setup.config.positions, layout.axes, setup.examples[0]) for layout in layouts]
-    if reasons and all(reasons):
-        shape = layouts[0].describe()
-        raise BadInput(f"positions={setup.config.positions} does not fit {name}, whose shape is {shape}: {reasons[0]}.")
+    """Refuse `positions=` unless it can be done in each of a layer's sequences. Its other tensors stay whole."""
+    choice = setup.config.positions
+    for layout in [each for each in layouts if positions.sequence_axis(each.axes)] or layouts:
+        if reason := positions.objection(choice, layout.axes, setup.examples[0]):
+            raise BadInput(f"positions={choice} does not fit {name}, whose shape is {layout.describe()}: {reason}.")
 
 
 def _no_class(classes: NDArray[Any]) -> Finding | None:

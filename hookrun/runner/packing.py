@@ -75,7 +75,7 @@ def _as_stored(column: Computed, batch: Batch) -> Computed:
     """At the dataset's positions. The axes that `samples/mask` does not describe get their real sizes."""
     rows = column.rows.with_margins(batch.margins)
     main = {each.axis for each in rows.axes.follow("same") if each.input == MAIN}
-    others = [each.axis for each in rows.axes.follow("same", "strided") if each.axis not in main]
+    others = [each.axis for each in rows.axes.follow("same", "strided", "window") if each.axis not in main]
     sizes, attrs = rows.sizes, column.attrs
     for axis in (axis for axis in others if axis + 1 in rows.masks):
         if sizes is None:

@@ -82,9 +82,10 @@ class Variants:
                     yield edit, results
                 edits = edits[len(outcomes) :]
 
-    def through(self, edit: Edit, key: Key, tensor: Tensor) -> list[BatchResult]:
-        """The results of the edited model, had it `tensor` in the place of `key`."""
-        taps = [*self._shortcuts([edit], {}, key.layer), *self.editor.taps([edit], [{}], extra={key: tensor})]
+    def through(self, edit: Edit, tensors: dict[Key, Tensor]) -> list[BatchResult]:
+        """The results of the edited model, had it these tensors in the place of its own."""
+        layers = {key.layer for key in tensors}
+        taps = [*self._shortcuts([edit], {}, *layers), *self.editor.taps([edit], [{}], extra=tensors)]
         return self._engine.run_batch(
             self._engine.rebuilt(self.editor.batch), self._strategy, self._base[0].predicted, taps, wanted={}
         )
