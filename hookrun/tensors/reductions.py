@@ -24,8 +24,9 @@ def takes_whole_tensors(how: str) -> bool:
 
 
 def naming_hint(axes: Axes) -> str:
-    guess = {2: "token,feature", 3: "channel,height,width"}.get(len(axes.names), "channel,depth,height,width")
-    return f"Name the {len(axes.names)} that follow the sample's, as in axes=[{guess}]"
+    usual = {2: "token,feature", 3: "channel,height,width", 4: "channel,depth,height,width"}
+    example = usual.get(len(axes.names), ",".join(["token"] * (len(axes.names) - 1) + ["feature"]))
+    return f"Name the {len(axes.names)} that follow the sample's, in their own order, as in axes=[{example}]"
 
 
 def objection(how: str, layout: Layout, has_class_token: bool | None) -> str | None:
