@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -59,8 +58,7 @@ class Prompts:
     def __init__(self, options):
         from transformers import AutoTokenizer
 
-        rows = [json.loads(line) for line in Path(options.prompts).read_text("utf-8").splitlines() if line.strip()]
-        self.rows = [*islice(cycle(rows), options.count or len(rows))]
+        self.rows = [json.loads(line) for line in Path(options.prompts).read_text("utf-8").splitlines() if line.strip()]
         self.tokenizer = AutoTokenizer.from_pretrained(options.model)
         self.tokenizer.pad_token = self.tokenizer.eos_token
         self.answer, self.wrong = (self.batch(column)["input_ids"][:, 0] for column in ("answer", "wrong"))
@@ -198,8 +196,7 @@ def heads(options, scratch):
 
     prompts, config = Prompts(options), load_gpt2(options.model).config  # which warms the disk
     layers, numbers = range(config.n_layer)[-options.layers :], range(config.n_head)[: options.heads]
-    count, table, saved = len(layers) * len(numbers), scratch / "prompts.jsonl", scratch / "heads.npz"
-    table.write_text("".join(json.dumps(each) + "\n" for each in prompts.rows), "utf-8")
+    count, saved = len(layers) * len(numbers), scratch / "heads.npz"
     # Another few heads in each layer, so that more of hookrun's are checked.
     per_layer = min(options.peer_heads, len(numbers))
     some = [(at, (at * per_layer + step) % len(numbers)) for at in range(len(layers)) for step in range(per_layer)]
@@ -208,7 +205,7 @@ def heads(options, scratch):
         print(f"{side} is left out: pip install '.[bench]'", file=sys.stderr)
     turns, gaps = defaultdict(list), {}
     for _ in range(options.repeats):
-        measure(__file__, "patch", options.model, table, [*layers], len(numbers), saved)
+        measure(__file__, "patch", options.model, options.prompts, [*layers], len(numbers), saved)
         with np.load(saved) as found:
             ours = found["targets"].reshape(len(layers), len(numbers), -1)
             turns["hookrun"].append(found["working"])
@@ -274,7 +271,6 @@ def main():
     parser.add_argument("parts", nargs="*", help="channels, heads; by default both")
     parser.add_argument("--model", default="openai-community/gpt2", help="a GPT-2 of any size")
     parser.add_argument("--prompts", default=PROMPTS, help="JSON Lines of text, corrupt, answer and wrong")
-    parser.add_argument("--count", type=int, help="how many prompts, going round the file as often as need be")
     parser.add_argument("--repeats", type=int, default=3, help="the turns that each side of `heads` takes")
     parser.add_argument("--layers", type=int, default=0, help="patches only the last N layers")
     parser.add_argument("--heads", type=int, help="patches only the first N heads of each")

@@ -53,7 +53,8 @@ def test_the_last_block_computes_only_the_last_token(record, text_models, monkey
     monkeypatch.setattr(engine, "LastRows", type("Counted", (LastRows,), {"finished": lambda *_: last_rows.append(1)}))
     quick, plain = record("hf", TEXTS, **keys), record("hf", TEXTS, **keys, **{"modes.fast_path": True})
     assert quick.provenance["last_position_only"] == 4 and "last_position_only" not in plain.provenance
-    assert quick.provenance["head"] == "lm_head" and len(last_rows) > 1  # both shortcuts, and not only in their trial
+    batches = 1 if torch.cuda.is_available() else 2  # a GPU takes these texts at once
+    assert quick.provenance["head"] == "lm_head" and len(last_rows) > batches  # both shortcuts, in the real batches too
     assert quick.provenance["audit"]["samples"] == len(TEXTS) and {row.cause for row in quick.rows} == {""}
     for layer in plain.layers():
         np.testing.assert_allclose(quick[layer].activation, plain[layer].activation, atol=1e-6)

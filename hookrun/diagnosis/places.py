@@ -128,8 +128,9 @@ class PlaceTrace(OperationTap):
                 functional.grid_sample(each, args[1].float(), "nearest", align_corners=False) for each in whole
             )
         if name in _ALONG_FEATURES:
-            self.mixes_places |= bool(first) and not _if_varied(mean_place(first or (), [-1]))
-            return first and mean_place(first, [-1])
+            places = first and _if_varied(mean_place(first, [-1]))
+            self.mixes_places |= bool(first) and not places
+            return places
         if name in _PRODUCTS:  # the rows of the one, or else the columns of the other
             rows, columns = (
                 self.of(each) and mean_place(self._places[each], [at])

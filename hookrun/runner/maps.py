@@ -100,7 +100,7 @@ class Maps(Output):
         if reason := self._objection(setup, diagnosis):
             alternatives = self._alternatives(setup, diagnosis)
             raise BadInput(f"attribution=[{self.method.name}] does not fit: {reason}. {alternatives}")
-        source = input_key(setup, diagnosis)
+        source = input_key(setup, diagnosis) if self.method.reads == "input" or _curves(setup.config) else None
         is_classifier = diagnosis.targets[self.variant].readout.logits is not None
         readout = diagnosis.targets[self.variant].readout
         if readout.is_continued and self.method.reruns:
@@ -186,8 +186,8 @@ class Maps(Output):
     def _sources(self, setup: Setup, diagnosis: Diagnosis) -> dict[Key, tuple[list[Key], list[Finding]]]:
         """Each map, with the tensors that it is made from and the findings that it inherits from them."""
         if not self.layer:
-            source = input_key(setup, diagnosis)
-            sources = [source] if source and self.method.reads == "input" else self._attention(setup, diagnosis)
+            source = input_key(setup, diagnosis) if self.method.reads == "input" else None
+            sources = [source] if source else self._attention(setup, diagnosis)
             key = Key("", 0, self.method.stored_name, "attributions")
             return {key: (sources, self._inherited(diagnosis, sources[0]))}
         maps: dict[Key, tuple[list[Key], list[Finding]]] = {}
